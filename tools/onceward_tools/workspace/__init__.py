@@ -1,0 +1,1 @@
+"""A folder for an agent to work in: snapshots of it, and tools that read and change it."""
