@@ -1,24 +1,26 @@
-"""Takes one snapshot: a commit of the workspace's files, whose message lists the paths it did not look at.
+"""Takes one snapshot, from one `git status` against the owner's index."""
 
-That list is what tells a file that was absent from one that was only ignored, too large or unreadable.
-"""
-
-import json
 import os
 import re
 import shutil
 import stat
-from collections.abc import Set
+import sys
+from collections.abc import Iterator, Set
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 
-from onceward_tools.workspace.changes import Change
+from onceward_tools.workspace.changes import Change, combine
 from onceward_tools.workspace.files import Boundary
 from onceward_tools.workspace.git import Git, SnapshotSkipped
 from onceward_tools.workspace.ignore import outer_rules
+from onceward_tools.workspace.store import Record
 
 _EMPTY_BLOB = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
+_GONE = "000000"
+_MAX_NOTED_FILES = 32
+_MAX_NOTED_BYTES = 2**18
 _SPARE_DISK_BYTES = 100 * 2**20
 
 
@@ -32,10 +34,19 @@ class Limits:
     max_seconds: float = 30
 
 
+class _Entry(NamedTuple):
+    """A path that differs from the index. If the index has it: as what, and its mode now."""
+
+    indexed: str | None
+    mode: str | None
+
+
 class Capture:
     def __init__(self, git: Git, scratch: Path, boundary: Boundary, limits: Limits) -> None:
         self._root = root = boundary.root
-        self._scratch, self._limits = scratch, limits
+        self._head, self._limits = scratch / "HEAD", limits
+        # Whether the index holds exactly the files of the commit in HEAD.
+        self._in_step = not self._head.read_bytes().startswith(b"ref:")
         self._protected = {
             p.relative_to(root).as_posix() for p in boundary.protected if p.is_relative_to(root)
         }
@@ -45,89 +56,113 @@ class Capture:
         settings = (f"core.excludesFile={scratch / 'exclude'}", f"core.ignoreCase={_ignores_case(root)}")
         self._git = attrs.evolve(git, cwd=root, env={**git.env, "GIT_WORK_TREE": root}, settings=settings)
 
-    def commit(self) -> str:
-        add, remove = self._sort(self._differing())
+    def record(self) -> Record:
+        entries = self._differing()
+        sizes = self._sizes(entries)
+        # Rewriting the index costs as much as scanning it, so a few small files are only noted beside it.
+        if (
+            self._in_step
+            and len(entries) <= _MAX_NOTED_FILES
+            and sum(sizes.values()) <= _MAX_NOTED_BYTES
+            and not any(os.path.islink(self._root / path) for path in sizes)
+        ):
+            noted = self._note(entries, list(sizes))
+        else:
+            self._commit(add=list(sizes), remove=[path for path in entries if path not in sizes])
+            noted = []
+        return Record(self._head.read_text().strip(), noted, sorted(self._unseen | self.left_out))
+
+    def changes(self, since: Record, now: Record) -> list[Change]:
+        back = [Change(path, after, before) for path, before, after in since.noted]
+        runs = combine([*back, *self._between(since.base, now.base), *now.noted])
+        unseen_before, unseen_now = set(since.unseen), set(now.unseen)
+        return [
+            Change(path, before, after)
+            for [(path, before, after)] in runs.values()
+            if (before or not _within(path, unseen_before))
+            and (after or not (_within(path, unseen_now) and os.path.lexists(self._root / path)))
+        ]
+
+    def _between(self, old: str, new: str) -> Iterator[Change]:
+        if old != new:
+            fields = self._git("diff-tree", "-r", "-z", "--no-renames", old, new, "--").decode().split("\0")
+            for line, path in zip(fields[::2], fields[1::2], strict=False):
+                old_mode, new_mode, old_id, new_id, kind = line[1:].split()
+                before, after = f"{old_mode} {old_id}", f"{new_mode} {new_id}"
+                yield Change(path, None if kind == "A" else before, None if kind == "D" else after)
+
+    def _note(self, entries: dict[str, _Entry], paths: list[str]) -> list[Change]:
+        ids = self._git("hash-object", "-w", "--no-filters", "--", *paths).decode().split() if paths else []
+        sides = {
+            path: f"{entries[path].mode or _mode_of(self._root / path)} {id}"
+            for path, id in zip(paths, ids, strict=True)
+        }
+        changes = (Change(path, entry.indexed, sides.get(path)) for path, entry in entries.items())
+        return [change for change in changes if change.before != change.after]
+
+    def _commit(self, add: list[str], remove: list[str]) -> None:
         if remove:
             self._git("update-index", "--force-remove", "-z", "--stdin", stdin=_joined(remove))
         if add:
             self._git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=_joined(add))
-        self._unseen |= self.left_out
-        # With no parent and no date, the same files give the same id.
-        header = f"tree {self._git.object_id('write-tree')}\nauthor - <> 0 +0000\ncommitter - <> 0 +0000"
-        commit = f"{header}\n\n{json.dumps(sorted(self._unseen))}\n"
-        return self._git.object_id("hash-object", "-t", "commit", "-w", "--stdin", stdin=commit.encode())
+        # With no parent and no date, the same files give the same commit.
+        commit = f"tree {self._git.object_id('write-tree')}\nauthor - <> 0 +0000\ncommitter - <> 0 +0000\n\n"
+        self._head.write_bytes(
+            self._git("hash-object", "-t", "commit", "-w", "--stdin", stdin=commit.encode())
+        )
 
-    def changes(self, since: str, now: str) -> list[Change]:
-        fields = self._git("diff-tree", "-r", "-z", "--no-renames", since, now, "--").decode().split("\0")
-        changes = []
-        for line, path in zip(fields[::2], fields[1::2], strict=False):
-            old_mode, new_mode, old, new, kind = line[1:].split()
-            before, after = f"{old_mode} {old}", f"{new_mode} {new}"
-            changes.append(Change(path, None if kind == "A" else before, None if kind == "D" else after))
-        unseen_before: set[str] = set()
-        if any(change.before is None for change in changes):
-            unseen_before = set(json.loads(self._git("cat-file", "commit", since).partition(b"\n\n")[2]))
-        return [
-            Change(path, before, after)
-            for path, before, after in changes
-            if (before or not _within(path, unseen_before))
-            and (after or not (_within(path, self._unseen) and os.path.lexists(self._root / path)))
-        ]
-
-    def _differing(self) -> dict[str, bool]:
-        """Each path that differs from the index, and whether it is gone."""
+    def _differing(self) -> dict[str, _Entry]:
         opened: set[str] = set()
         while True:
-            paths = self._status()
-            folders = {path for path in paths if _is_folder(self._root / path)} - opened
+            entries = self._status()
+            folders = {path for path in entries if _is_folder(self._root / path)} - opened
             if not folders:
-                return paths
+                return entries
             # Git names a nested repository as a whole, unless the index has an entry inside it. The next
             # pass lists its files, and finds this entry gone.
-            entries = [f"100644 {_EMPTY_BLOB}\t{folder}/.onceward-placeholder" for folder in folders]
-            self._git("update-index", "--add", "--replace", "-z", "--index-info", stdin=_joined(entries))
+            lines = [f"100644 {_EMPTY_BLOB}\t{folder}/.onceward-placeholder" for folder in folders]
+            self._git("update-index", "--add", "--replace", "-z", "--index-info", stdin=_joined(lines))
             opened |= folders
 
-    def _status(self) -> dict[str, bool]:
+    def _status(self) -> dict[str, _Entry]:
         options = ("--untracked-files=all", "--ignored=matching", "--ignore-submodules=all", "--no-renames")
-        done = self._git.run("status", "--porcelain", "-z", *options)
+        done = self._git.run("status", "--porcelain=v2", "-z", *options)
         closed = re.findall(rb"could not open directory '(.*?)/?': ", done.stderr)
         self.left_out.update(os.fsdecode(path) for path in closed)
-        paths = {}
-        for entry in os.fsdecode(done.stdout).split("\0")[:-1]:
-            state, path = entry[1], entry[3:].rstrip("/")
-            if state == " " or _within(path, self._protected):
+        entries = {}
+        for line in os.fsdecode(done.stdout).split("\0")[:-1]:
+            if line[0] == "1":
+                _, state, _, _, indexed_mode, mode, _, indexed_id, path = line.split(" ", 8)
+                self._in_step &= state[0] == "."
+                if state[1] != ".":
+                    entries[path] = _Entry(f"{indexed_mode} {indexed_id}", mode)
+            elif _within(path := line[2:].rstrip("/"), self._protected):
                 continue
-            if state == "!":
+            elif line[0] == "!":
                 self._unseen.add(path)
             else:
-                paths[path] = state == "D"
-        if len(paths) > self._limits.max_files:
+                entries[path] = _Entry(None, None)
+        if len(entries) > self._limits.max_files:
             raise SnapshotSkipped(
-                f"too many files: {len(paths):,} are new or changed, and the limit is "
+                f"too many files: {len(entries):,} are new or changed, and the limit is "
                 f"{self._limits.max_files:,}. List folders that need no undo in .gitignore"
             )
-        return paths
+        return entries
 
-    def _sort(self, paths: dict[str, bool]) -> tuple[list[str], list[str]]:
-        """Which paths to store and which to drop from the index."""
-        add, remove, total_bytes = [], [], 0
-        for path, gone in paths.items():
-            size = None if gone else self._storable_size(path)
-            if size is None:
-                remove.append(path)
-            else:
-                add.append(path)
-                total_bytes += size
+    def _sizes(self, entries: dict[str, _Entry]) -> dict[str, int]:
+        """The files to store."""
+        present = [path for path, entry in entries.items() if entry.mode != _GONE]
+        sizes = {path: size for path in present if (size := self._storable_size(path)) is not None}
+        total_bytes = sum(sizes.values())
         if total_bytes > self._limits.max_total_bytes:
             raise SnapshotSkipped(
                 f"too large: {total_bytes:,} bytes are new or changed, and the limit is "
                 f"{self._limits.max_total_bytes:,}. List folders that need no undo in .gitignore"
             )
         # Objects are written once loose and once packed, and the database needs room too.
-        if 2 * total_bytes + _SPARE_DISK_BYTES > shutil.disk_usage(self._scratch).free:
+        if 2 * total_bytes + _SPARE_DISK_BYTES > shutil.disk_usage(self._head.parent).free:
             raise SnapshotSkipped("too little free disk space")
-        return add, remove
+        return sizes
 
     def _storable_size(self, path: str) -> int | None:
         file = os.path.join(self._root, path)
@@ -152,6 +187,10 @@ def _within(path: str, places: Set[str]) -> bool:
     while path and path not in places:
         path = path.rpartition("/")[0]
     return bool(path)
+
+
+def _mode_of(file: Path) -> str:
+    return "100755" if sys.platform != "win32" and file.lstat().st_mode & stat.S_IXUSR else "100644"
 
 
 def _is_folder(path: Path) -> bool:

@@ -20,7 +20,7 @@ from onceward_tools.workspace.changes import Change, combine, summary, unified_d
 from onceward_tools.workspace.files import Boundary
 from onceward_tools.workspace.git import GitFailed, SnapshotSkipped
 from onceward_tools.workspace.revert import Reverted, revert
-from onceward_tools.workspace.store import Store
+from onceward_tools.workspace.store import Record, Store
 
 __all__ = ["Change", "Limits", "Reverted", "Snapshot", "SnapshotSkipped", "Snapshots"]
 
@@ -52,19 +52,16 @@ class Snapshots:
                 raise SnapshotSkipped(f"the workspace {str(root)!r} is not a folder")
             boundary = Boundary(root, [*protected, self._store.path])
             with self._store.hold(self._owner, seconds) as home:
-                if since is not None and not (
-                    re.fullmatch("[0-9a-f]{40}", since) and (home / "kept" / since).exists()
-                ):
-                    raise SnapshotSkipped("the earlier snapshot is not in the store")
+                earlier = None if since is None else self._store.record(home, since)
                 with self._store.scratch(home) as scratch:
-                    return self._take(boundary, since, home, scratch, deadline)
+                    return self._take(boundary, earlier, home, scratch, deadline)
         except (Timeout, subprocess.TimeoutExpired):
             raise SnapshotSkipped(f"too slow: not finished after {seconds:g} seconds") from None
         except (OSError, ValueError) as error:
             raise SnapshotSkipped(str(error)) from error
 
     def _take(
-        self, boundary: Boundary, since: str | None, home: Path, scratch: Path, deadline: float
+        self, boundary: Boundary, since: Record | None, home: Path, scratch: Path, deadline: float
     ) -> Snapshot:
         git = attrs.evolve(self._store.writer(scratch), deadline=deadline)
         for name in _CACHE:
@@ -72,7 +69,7 @@ class Snapshots:
                 shutil.copy2(home / name, scratch / name)  # Git needs the index's time to trust its entries.
         capture = Capture(git, scratch, boundary, self._limits)
         try:
-            tree = capture.commit()
+            record = capture.record()
         except GitFailed:
             if not any((home / name).exists() for name in _CACHE):
                 raise
@@ -81,11 +78,10 @@ class Snapshots:
                 (home / name).unlink(missing_ok=True)
             with self._store.scratch(scratch) as fresh:
                 return self._take(boundary, since, home, fresh, deadline)
-        changes = capture.changes(since, tree) if since and since != tree else []
+        changes = capture.changes(since, record) if since else []
         self._store.absorb(git, scratch)
-        self._store.keep(home, [tree])
+        tree = self._store.keep(home, record)
         # Only now, so that the cache never refers to an object that nobody keeps.
-        (scratch / "HEAD").write_bytes(f"{tree}\n".encode())
         for name in _CACHE:
             with suppress(FileNotFoundError):
                 (scratch / name).replace(home / name)
@@ -113,9 +109,10 @@ class Snapshots:
 
     def share(self, new_owner: str) -> None:
         """Let `new_owner` keep these snapshots too."""
-        if self._store.kept(self._owner):
+        if any(self._store.records(self._owner)):
             with self._store.hold(_checked(new_owner)) as home:
-                self._store.keep(home, self._store.kept(self._owner))
+                for record in self._store.records(self._owner):
+                    self._store.keep(home, record)
 
     def forget(self) -> None:
         """Free what no other owner keeps. If git fails this raises SnapshotSkipped; a later call finishes."""

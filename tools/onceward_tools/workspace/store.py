@@ -1,7 +1,7 @@
 """The private git directory: one pool of objects, and for each owner the snapshots that it keeps.
 
     objects/                  shared, so that many sessions on one folder store it once
-    owners/NAME/kept/ID       one empty file for each snapshot
+    owners/NAME/kept/ID       the record of each snapshot
     owners/NAME/HEAD, index   what the last snapshot saw; only a cache
     owners/NAME/scratch-*/    git writes nowhere else
     forgotten/                owners whose objects are still to be freed
@@ -10,23 +10,44 @@ Git works in a scratch folder with a fresh name, and finished files are synced a
 So a kill leaves no stale lock and no torn object, and a git that outlives its host can harm nothing.
 """
 
+import hashlib
+import json
 import os
+import re
 import secrets
 import shutil
 import stat
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import attrs
 from filelock import FileLock
 
+from onceward_tools.workspace.changes import Change
 from onceward_tools.workspace.files import replace_file, sync_folder
-from onceward_tools.workspace.git import Git
+from onceward_tools.workspace.git import Git, SnapshotSkipped
 
 # These outrank every .gitattributes file, so that bytes go in and come out unchanged.
 _ATTRIBUTES = b"* -text -crlf -eol -filter -ident -working-tree-encoding\n"
 _MAX_LOOSE_OBJECTS = 32
+
+
+@attrs.frozen
+class Record:
+    """A snapshot: a commit, how the files differed from it, and the paths that were not looked at.
+
+    `unseen` tells a file that was absent from one that was only ignored, too large or unreadable.
+    """
+
+    base: str
+    noted: list[Change]
+    unseen: list[str]
+
+    def objects(self) -> list[str]:
+        return [self.base, *(change.after.split()[1] for change in self.noted if change.after)]
 
 
 class Store:
@@ -105,13 +126,20 @@ class Store:
                 file.replace(target)
         return targets
 
-    def keep(self, home: Path, ids: Iterable[str]) -> None:
-        for id in ids:
-            (home / "kept" / id).touch()
-        sync_folder(home / "kept")
+    def keep(self, home: Path, record: Record) -> str:
+        data = json.dumps(attrs.astuple(record, recurse=False)).encode()
+        file = home / "kept" / hashlib.sha256(data).hexdigest()[:40]
+        if not file.exists():
+            replace_file(file, zlib.compress(data), "record")
+        return file.name
 
-    def kept(self, owner: str = "*") -> set[str]:
-        return {file.name for file in self.path.glob(f"owners/{owner}/kept/{'[0-9a-f]' * 40}")}
+    def record(self, home: Path, id: str) -> Record:
+        if not re.fullmatch("[0-9a-f]{40}", id) or not (home / "kept" / id).exists():
+            raise SnapshotSkipped("the earlier snapshot is not in the store")
+        return _read(home / "kept" / id)
+
+    def records(self, owner: str = "*") -> Iterator[Record]:
+        return map(_read, self.path.glob(f"owners/{owner}/kept/[0-9a-f]*"))
 
     def forget(self, owner: str) -> None:
         home, forgotten = self.path / "owners" / owner, self.path / "forgotten"
@@ -130,7 +158,7 @@ class Store:
     def _collect(self) -> None:
         """Pack all that is still kept, then delete everything else."""
         wanted = []
-        if kept := self.kept():
+        if kept := {id for record in self.records() for id in record.objects()}:
             with self.scratch(self.path / "forgotten") as scratch:
                 git = self.writer(scratch)
                 # A snapshot that a power cut left incomplete must not block every later deletion.
@@ -141,6 +169,14 @@ class Store:
         for path in [*self._objects.glob("??"), *sorted(self._objects.glob("pack/*"))]:
             if path not in wanted:
                 _remove(path)
+
+
+def _read(file: Path) -> Record:
+    try:
+        base, noted, unseen = json.loads(zlib.decompress(file.read_bytes()))
+    except zlib.error:
+        raise SnapshotSkipped(f"the snapshot record {str(file)!r} is damaged") from None
+    return Record(base, [Change(*change) for change in noted], unseen)
 
 
 def _remove(path: Path) -> None:
