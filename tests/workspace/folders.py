@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes, links or signals")
@@ -41,3 +43,17 @@ def kinds(changes):
         change.path: "created" if change.before is None else "deleted" if change.after is None else "changed"
         for change in changes
     }
+
+
+def wait_until_gone(pids):
+    """A signal takes a moment to act, and an orphan stays a zombie where nothing reaps it."""
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(pid))
+            for _ in range(2000):
+                if process.status() == psutil.STATUS_ZOMBIE:
+                    break
+                with suppress(psutil.TimeoutExpired):
+                    process.wait(0.01)
+            else:
+                pytest.fail(f"{process} is still running")
