@@ -51,7 +51,7 @@ class AnthropicMessages(Adapter):
             return {"messages": turns}
         system: Json = {"type": "text", "text": request.instructions}
         if "cache_control" in options:
-            # The option marks the end of the history. This mark lets sessions share the tools and instructions.
+            # The option marks the end of the history. This mark lets sessions share tools and instructions.
             system["cache_control"] = options["cache_control"]
         return {"system": [system], "messages": turns}
 
@@ -70,7 +70,7 @@ def _turns(request: Request, origin: str) -> list[Json]:
             for block in _assistant(message, origin, stable=index >= request.stable_from):
                 if block["type"] in _RUN_BY_PROVIDER:
                     running[block["id"]] = blocks
-                if "tool_use_id" not in block or running.pop(block["tool_use_id"], None):
+                if "tool_use_id" not in block or running.pop(block["tool_use_id"], None) is not None:
                     blocks.append(block)
             parts.append(("assistant", blocks))
         elif message.role == "user":

@@ -12,7 +12,7 @@ import anyio
 import anyio.to_thread
 
 from onceward.models.endpoint import Endpoint, Provider
-from onceward.models.faults import provider_fault
+from onceward.models.faults import provider_fault, unusable
 from onceward.models.protocol import ModelError
 from onceward.models.reader import Reader
 from onceward_eventlog.values import Usage
@@ -61,15 +61,19 @@ class Connection:
             sdk = self._provider.load()
             import httpx2
         except ImportError as error:
-            message = f"cannot import the {package} package ({error}): pip install --upgrade {package}"
-            raise ModelError(message, "fatal", usage=Usage()) from None
-        client = getattr(sdk, self._provider.client_class)(
-            base_url=self.endpoint.url,
-            api_key=self.endpoint.key or "unused",
-            default_query=self.endpoint.query,
-            max_retries=0,  # the coordinator retries, and logs each attempt
-            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),  # it also times silence
-        )
+            raise unusable(f"cannot import the {package} package ({error}): pip install {package}") from None
+        try:
+            client = getattr(sdk, self._provider.client_class)(
+                base_url=self.endpoint.url,
+                api_key=self.endpoint.key or "unused",
+                default_query=self.endpoint.query,
+                # The SDK's own choice would close itself on whichever loop happens to collect it.
+                http_client=sdk.DefaultAsyncHttpxClient(),
+                max_retries=0,  # the coordinator retries, and logs each attempt
+                timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),  # it also times silence
+            )
+        except Exception as error:  # the proxy and certificate settings are read here
+            raise unusable(f"cannot set up the {package} client: {error}") from None
         return sdk, client, self.endpoint.account()
 
     async def stream(self, path: str, body: bytes, reader: Reader) -> None:
@@ -82,31 +86,24 @@ class Connection:
             response = await self._client.post(
                 path, cast_to=httpx2.Response, content=body, options=options, stream=True
             )
+            try:
+                await _read(httpx2.EventSource(response, max_event_size=None), reader)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
         except self._sdk.APIStatusError as error:
             raise provider_fault(error.body, error.status_code, error.response.headers, Usage()) from None
-        except (self._sdk.APIConnectionError, httpx2.RequestError) as error:
-            raise self._lost(error.__cause__ if isinstance(error, self._sdk.APIError) else error) from None
-        try:
-            await _read(httpx2.EventSource(response, max_event_size=None), reader)
         except httpx2.SSEError as error:
-            raise ModelError(
-                f"{self.endpoint.host} sent no stream; check base_url. {error}", "fatal"
-            ) from None
-        except (httpx2.RequestError, OSError) as error:
+            raise unusable(f"{self.endpoint.host} sent no stream; check base_url. {error}") from None
+        except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
             if not reader.ended:
-                raise self._lost(error) from None
-        finally:
-            with anyio.CancelScope(shield=True):
-                await response.aclose()
+                cause = error.__cause__ if isinstance(error, self._sdk.APIError) else error
+                unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
+                reason = str(cause or error) or type(cause).__name__
+                message = f"the connection to {self.endpoint.host} failed: {reason}"
+                raise ModelError(message, usage=Usage() if unsent else None) from None
         if not reader.ended:
             raise ModelError("the stream closed before the reply ended")
-
-    def _lost(self, cause: BaseException | None) -> ModelError:
-        import httpx2
-
-        unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
-        message = f"the connection to {self.endpoint.host} failed: {str(cause) or type(cause).__name__}"
-        return ModelError(message, usage=Usage() if unsent else None)
 
 
 async def _read(events: Any, reader: Reader) -> None:

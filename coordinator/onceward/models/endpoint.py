@@ -9,8 +9,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from attrs import frozen
 
-from onceward.models.protocol import ModelError
-from onceward_eventlog.values import Usage
+from onceward.models.faults import unusable
 
 _ACCOUNT_HEADER = re.compile(r"auth|key|organization|project|workspace")
 _SHORTEST_SECRET = 4  # blanking a value such as "1" would only garble messages
@@ -51,16 +50,16 @@ class Endpoint:
             api_key = next(filter(None, map(os.environ.get, provider.key_variables)), "")
         self.key = api_key.strip()
         if not url and not self.key:
-            raise _unusable(f"no API key: set {provider.key_variables[0]} or pass api_key=")
+            raise unusable(f"no API key: set {provider.key_variables[0]} or pass api_key=")
         url = url or provider.default_url
         try:
             check_url(url, provider.url_variable)
         except ValueError as error:
-            raise _unusable(str(error)) from None
+            raise unusable(str(error)) from None
         self.headers = {name.lower(): value.strip() for name, value in headers.items()}
         # The HTTP library would refuse these too, with an error that quotes them.
         if not all(text.isascii() and text.isprintable() for text in (self.key, *self.headers.values())):
-            raise _unusable("the API key or a header holds a line break or a character outside ASCII")
+            raise unusable("the API key or a header holds a line break or a character outside ASCII")
 
         parts = urlsplit(url)
         self.host = parts.netloc.rpartition("@")[2]
@@ -90,7 +89,3 @@ class Endpoint:
         for secret in self._secrets:
             text = text.replace(secret, "[redacted]")
         return text
-
-
-def _unusable(message: str) -> ModelError:
-    return ModelError(message, "fatal", usage=Usage())

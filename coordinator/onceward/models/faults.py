@@ -20,6 +20,11 @@ _NO_CREDIT = re.compile(r"insufficient_(quota|balance)|billing")
 _BAD_REQUEST = re.compile(r"invalid|authentication|permission|not_found|policy|image|mismatch")
 
 
+def unusable(message: str) -> ModelError:
+    """The error for a fault in the model's settings, which no retry cures and which costs nothing."""
+    return ModelError(message, "fatal", usage=Usage())
+
+
 def provider_fault(
     body: object,
     status: int | None = None,

@@ -4,7 +4,6 @@ The opaque part is the fields that a server added to the standard message and to
 """
 
 import json
-from itertools import groupby
 from typing import Any, ClassVar
 
 from onceward.models.adapter import Adapter
@@ -41,24 +40,21 @@ class OpenAIChat(Adapter):
             [{"role": "system", "content": request.instructions}] if request.instructions else []
         )
         shown: list[str | ImageRef] = []  # for the next user message
-        for role, run in groupby(enumerate(request.messages), lambda item: item[1].role):
-            if role == "assistant" and shown:
-                wire.append(_user(request, shown))
-                shown = []
-            for index, message in run:
-                if role == "assistant":
-                    wire.append(_assistant(message, origin, stable=index >= request.stable_from))
-                elif role == "user":
-                    # A run of user messages is sent as one: many chat templates demand that roles alternate.
-                    shown += [message.text, *message.images]
-                else:
-                    text = not_blank(message.text)
-                    wire.append({"role": "tool", "tool_call_id": message.answers, "content": text})
-                    if message.images:  # a tool message holds only text
-                        shown += [f"Images from tool call {message.answers}:", *message.images]
-        if shown:
-            wire.append(_user(request, shown))
-        return {"messages": [message for message in wire if message]}
+        for index, message in enumerate(request.messages):
+            if message.role == "user":
+                # A run of user messages is sent as one: many chat templates demand that roles alternate.
+                shown += [message.text, *message.images]
+            elif message.role == "tool":
+                text = not_blank(message.text)
+                wire.append({"role": "tool", "tool_call_id": message.answers, "content": text})
+                if message.images:  # a tool message holds only text
+                    shown += [f"Images from tool call {message.answers}:", *message.images]
+            elif message.calls or message.text.strip():
+                if shown:
+                    wire.append(_user(request, shown))
+                    shown = []
+                wire.append(_assistant(message, origin, stable=index >= request.stable_from))
+        return {"messages": [*wire, _user(request, shown)] if shown else wire}
 
     def _reader(self, emit: Emit) -> Reader:
         return _ChatReader(emit)
@@ -79,8 +75,6 @@ def _user(request: Request, shown: list[str | ImageRef]) -> Json:
 
 
 def _assistant(message: Message, origin: str, *, stable: bool) -> Json:
-    if not message.calls and not message.text.strip():
-        return {}
     wire: Json = {"role": "assistant", "content": message.text or None}
     calls = [
         {
