@@ -108,7 +108,7 @@ async def test_signed_reasoning_returns_unchanged_and_in_order_under_our_ids(ser
         assert [atom[0] for atom in second.atoms[1:-2]] == [atom[0] for atom in first.sent]
 
 
-async def test_reasoning_goes_to_no_other_api_host_model_or_account(server, connect, api):
+async def test_reasoning_goes_to_no_other_api_host_model_account_or_toolset(server, connect, api):
     server.play(THOUGHTFUL)
     messages = [HELLO, *history(await ask(connect(api)))]
     with Server(Answer("Done.")) as elsewhere:
@@ -118,6 +118,7 @@ async def test_reasoning_goes_to_no_other_api_host_model_or_account(server, conn
             connect(api, extra_headers={"OpenAI-Project": "2"}),
             connect(api, base_url=elsewhere.url(api)),
         ]
+        others.append(connect(api, tools=[{"type": "web_search"}]))
         for other in others:
             await ask(other, *messages)
     for request in server.requests[1:] + elsewhere.requests:

@@ -80,7 +80,7 @@ class Adapter(ABC):
         try:
             async with connection.use():
                 emit()  # opening was not the server's silence
-                origin = f"{self.name}@{connection.endpoint.host}#{connection.account}"
+                origin = f"{self.name}@{connection.endpoint.host}#{connection.fingerprint}"
                 reader = self._reader(emit)
                 await connection.stream(self._path, self._body(request, origin), reader)
                 return reader.reply(origin)
@@ -103,7 +103,8 @@ class Adapter(ABC):
         loop = current_token().native_token
         if loop not in self._connections:
             endpoint = Endpoint(self._provider, self._base_url, self._api_key, self._headers)
-            self._connections[loop] = Connection(self._provider, endpoint)
+            # Reasoning is bound to the provider's tools too, and the log does not see those change.
+            self._connections[loop] = Connection(self._provider, endpoint, self._options.get("tools"))
         return self._connections[loop]
 
     def _body(self, request: Request, origin: str) -> bytes:

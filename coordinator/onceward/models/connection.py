@@ -23,9 +23,10 @@ _CONNECT_SECONDS = 10
 class Connection:
     """Opens on first use. Once retired, it closes when its last stream ends."""
 
-    def __init__(self, provider: Provider, endpoint: Endpoint) -> None:
+    def __init__(self, provider: Provider, endpoint: Endpoint, provider_tools: object) -> None:
         self.endpoint = endpoint
-        self.account = ""
+        self.fingerprint = ""
+        self._provider_tools = provider_tools
         self._provider = provider
         self._client: Any = None
         self._opening = anyio.Lock(fast_acquire=True)
@@ -40,7 +41,7 @@ class Connection:
                 if self._client is None:
                     # The import takes up to a second, which neither the host's loop nor a stop waits for.
                     opened = await anyio.to_thread.run_sync(self._open, abandon_on_cancel=True)
-                    self._sdk, self._client, self.account = opened
+                    self._sdk, self._client, self.fingerprint = opened
             yield
         finally:
             self._users -= 1
@@ -74,7 +75,7 @@ class Connection:
             )
         except Exception as error:  # the proxy and certificate settings are read here
             raise unusable(f"cannot set up the {package} client: {error}") from None
-        return sdk, client, self.endpoint.account()
+        return sdk, client, self.endpoint.fingerprint(self._provider_tools)
 
     async def stream(self, path: str, body: bytes, reader: Reader) -> None:
         """Post `body` and feed the events to `reader`, until its reply has ended."""

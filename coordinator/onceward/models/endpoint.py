@@ -77,12 +77,12 @@ class Endpoint:
             # Local servers drop a kept connection just as it is reused, and a new one needs no handshake.
             self.headers.setdefault("connection", "close")
 
-    def account(self) -> str:
-        """Tells URLs and accounts apart. It is too short to identify a key, and slow to test guesses on."""
+    def fingerprint(self, settings: object) -> str:
+        """Tells URLs, accounts and `settings` apart. Too short to identify a key, and slow to guess at."""
         from hashlib import pbkdf2_hmac
 
         headers = sorted(item for item in self.headers.items() if _ACCOUNT_HEADER.search(item[0]))
-        identity = ascii((self.url, self.key, sorted(self.query.items()), headers))
+        identity = ascii((self.url, self.key, sorted(self.query.items()), headers, settings))
         return pbkdf2_hmac("sha256", identity.encode(), b"onceward origin", 10_000, 3).hex()
 
     def redact(self, text: str) -> str:
