@@ -20,7 +20,7 @@ from onceward_tools.errors import OutcomeUnknown, Stopped, ToolError
 from onceward_tools.image import Image
 
 _MAX_DEPTH = 100
-_MAX_REPEATS = 200_000
+_MAX_REPEATS = 1_000_000
 _MAX_DECIMAL_BITS = 14_000  # Python refuses to print an int of more than 4,300 digits
 
 
@@ -79,10 +79,11 @@ def _contents(value: Any) -> Any:
         return value
     if isinstance(value, Set):
         return sorted(value, key=_text)
+    # A field kept out of the repr is often a secret.
     if attrs.has(kind):
-        names = [field.name for field in attrs.fields(kind)]
+        names = [field.name for field in attrs.fields(kind) if field.repr]
     elif dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind)]
+        names = [field.name for field in dataclasses.fields(kind) if field.repr]
     elif isinstance(value, msgspec.Struct):
         names = list(value.__struct_fields__)
     else:
@@ -129,12 +130,13 @@ class _Flattener:
     def _enter(self, value: object, contents: Any) -> Any:
         key = id(value)
         if key in self._open:
+            self._repeats = _MAX_REPEATS  # this is a graph, so from here each object is shown once
             return "<cycle>"
         if len(self._open) >= _MAX_DEPTH:
             return "<nested too deeply>"
-        if key in self._shown:
+        if key in self._shown and contents:
             # Writing out every path through a graph of shared objects takes exponential time.
-            self._repeats += 1
+            self._repeats += len(contents)
             if self._repeats > _MAX_REPEATS:
                 return "<shown above>"
         self._shown[key] = value

@@ -235,7 +235,10 @@ def _choice(options: abc.Sequence[Any]) -> Compiled:
 
 
 def _whole_number(text: str) -> int:
-    return msgspec.json.decode(text, type=int)
+    number = int(text)
+    if str(number) != text:
+        raise ValueError("write the key as a plain whole number")
+    return number
 
 
 def _fill(hint: Any, generic: Any, args: tuple[Any, ...]) -> Any:
