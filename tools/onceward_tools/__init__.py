@@ -19,6 +19,7 @@ __all__ = [
     "Hook",
     "Image",
     "InvalidArguments",
+    "McpServer",
     "OutcomeUnknown",
     "Rendered",
     "Retry",
@@ -34,11 +35,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from onceward_tools.mcp import McpServer
     from onceward_tools.workspace import workspace_tools
 else:
 
     def __getattr__(name):
         # Plain import statements, so that freezers such as PyInstaller find these modules.
+        if name == "McpServer":
+            from onceward_tools.mcp import McpServer
+
+            return McpServer
         if name == "workspace_tools":
             from onceward_tools.workspace import workspace_tools
 

@@ -48,7 +48,9 @@ class Hook:
 
     def invoke(self, ctx: ToolContext[Any] | None, arguments: Mapping[str, Any]) -> Any:
         """Call the function. If `is_async`, the result is to be awaited."""
-        given = dict(arguments) if self._takes_all else {name: arguments[name] for name in self._names}
+        given = dict(arguments) if self._takes_all else {}
+        for name in self._names:
+            given[name] = arguments.get(name)  # only an MCP tool's optional arguments can be missing
         for name in self.contexts:
             given[name] = ctx
         result = self._function(**given)
