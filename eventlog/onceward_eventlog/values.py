@@ -1,6 +1,7 @@
 """Values that events carry."""
 
-from typing import Any, Literal
+import hashlib
+from typing import Any, Literal, NamedTuple
 
 from attrs import frozen
 
@@ -81,3 +82,18 @@ class FileChange:
     path: str
     before: str | None
     after: str | None
+
+
+class Summary(NamedTuple):
+    """What a listing shows of a session. It is derived, and stored with the events that change it."""
+
+    phase: Literal["idle", "ready", "waiting", "owned"]
+    owner: str | None
+    turns: int
+    unknown: int
+    title: str
+
+
+def digest_of(content: bytes) -> str:
+    """The name of a blob."""
+    return hashlib.sha256(content).hexdigest()

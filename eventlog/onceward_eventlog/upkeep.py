@@ -1,0 +1,69 @@
+"""Backing up the file, and deleting a session from it."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from onceward_eventlog import search
+from onceward_eventlog.database import connect
+from onceward_eventlog.errors import typed_errors
+from onceward_eventlog.writer import Writer
+
+_TOMBSTONE = "Session.Deleted"
+
+
+@contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """Give a private path to fill, which becomes `target` only once it is whole. Never overwrite."""
+    if target.exists():
+        raise FileExistsError(f"{target} exists already; pick another name, or remove it first")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"{target} cannot be written, as the folder {target.parent} does not exist")
+    descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+    os.close(descriptor)
+    draft = Path(name).resolve()
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def backup(path: Path, target: Path) -> None:
+    """Copy one moment of a live database, without holding up its writers."""
+    with (
+        new_file(target) as draft,
+        typed_errors(target),
+        closing(connect(path)) as source,
+        closing(connect(draft)) as copy,
+    ):
+        source.backup(copy)
+
+
+def delete(writer: Writer, stream: int, seq: int) -> bool:
+    """Remove a session and give its pages back to the disk, unless it has moved on from `seq`."""
+    writer.connection.execute("PRAGMA secure_delete=ON")
+    with writer.transaction() as connection:
+        if connection.execute("SELECT max(seq) FROM log WHERE stream = ?", (stream,)).fetchall() != [(seq,)]:
+            return False
+        connection.execute("DELETE FROM sessions WHERE id = ?", (stream,))
+        search.forget(connection, stream)
+        # A last, empty row keeps positions from being used again and wakes the session's followers.
+        connection.execute(
+            "INSERT INTO log VALUES (NULL, ?, ?, 0, 0, 0, NULL, ?, 1, '{}')", (stream, seq + 1, _TOMBSTONE)
+        )
+        connection.execute("DELETE FROM log WHERE stream = ? AND seq <= ?", (stream, seq))
+        connection.execute("DELETE FROM blobs WHERE stream = ?", (stream,))
+        connection.execute("DELETE FROM checkpoints WHERE stream = ?", (stream,))
+    _vacuum(writer)
+    return True
+
+
+def _vacuum(writer: Writer) -> None:
+    with writer.transaction() as connection:
+        # The sqlite3 module steps this pragma only once, and each step frees one page.
+        for _ in range(connection.execute("PRAGMA freelist_count").fetchall()[0][0]):
+            connection.execute("PRAGMA incremental_vacuum(1)").fetchall()
+    writer.checkpoint(shrink=True)
