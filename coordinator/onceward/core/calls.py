@@ -1,0 +1,208 @@
+"""Taking a call from asked to settled: one admission, one dispatch, and never a silent repeat."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from onceward.core import telling
+from onceward.core.draft import CAPTURE, Capture, Dispatch, Draft, Reconcile, Rule
+from onceward.core.fold import MAX_RECOVERIES
+from onceward.core.state import Call, halted, open_step
+from onceward_eventlog import events as e
+from onceward_eventlog.values import ImageRef, Outcome
+
+MAY_HAVE_RUN = "It may or may not have taken effect. Check before you repeat it."
+UNRECORDED = f"The call started, but its result was never recorded. {MAY_HAVE_RUN}"
+
+
+class Result(Struct, frozen=True):
+    """What came of a dispatch."""
+
+    outcome: Outcome
+    text: str
+    blob: str | None = None
+    images: tuple[ImageRef, ...] = ()
+    blobs: Mapping[str, bytes] = {}
+    events: tuple[e.Event, ...] = ()  # what a command did, to be stored with its outcome
+
+
+def call_id(draft: Draft, position: int) -> str:
+    """Ours, because providers repeat, omit and empty theirs. The admission id derives from it."""
+    return f"c{draft.state.key[:8]}_{draft.state.steps}_{position}"
+
+
+def settle(draft: Draft, call: Call, outcome: Outcome, text: str) -> None:
+    draft.add(e.ToolSettled(call.id, outcome, text))
+
+
+def advance(draft: Draft, only: str | None = None) -> None:
+    """Move each call of the open step, or `only` one, as far as it can go now."""
+    if halted(draft.state):
+        return wind_down(draft, "the turn was stopped")
+    running = 0
+    for call in open_step(draft.state).calls.values():
+        running += call.phase == "running"
+    ahead: list[Call] = []  # unsettled calls that were asked earlier
+    for call in open_step(draft.state).calls.values():
+        if call.phase == "settled":
+            continue
+        if only in (None, call.id) and not draft.busy(call.id):
+            running -= call.phase == "running"
+            if _is_due(draft, call) and _has_room(draft, call, ahead, running):
+                admit(draft, _latest(draft, call))
+            call = _latest(draft, call)
+            running += call.phase == "running"
+        if call.phase != "settled":
+            ahead.append(call)
+
+
+def _latest(draft: Draft, call: Call) -> Call:
+    return open_step(draft.state).calls[call.id]
+
+
+def _is_due(draft: Draft, call: Call) -> bool:
+    """Whether nothing about the call itself stands between it and an admission."""
+    if call.phase == "running":
+        if dispatcher_alive(draft, call):
+            return False
+        draft.add(e.ToolAbandoned(call.id))
+    rule = draft.world.rule(call)
+    if call.phase in ("running", "orphaned"):
+        return recover(draft, _latest(draft, call), rule)
+    if call.phase == "backoff":
+        if rule.idempotent and not rule.invalid:
+            return draft.reached(call.retry_at_ms)
+        _close(draft, call, "")
+        return False
+    if rule.invalid:
+        if call.phase == "gated":
+            draft.add(e.ApprovalWithdrawn(call.id))
+        settle(draft, call, "invalid", rule.invalid)
+        return False
+    return passes_gate(draft, call, rule)
+
+
+def dispatcher_alive(draft: Draft, call: Call) -> bool:
+    if call.dispatcher == draft.world.me:
+        return draft.busy(call.id)
+    return call.dispatcher is not None and draft.world.alive(call.dispatcher)
+
+
+def recover(draft: Draft, call: Call, rule: Rule) -> bool:
+    """A call started and nobody will report on it. Return whether it may run again."""
+    deaths = call.attempt - call.failures
+    if call.idempotent and rule.idempotent and not rule.invalid and deaths <= MAX_RECOVERIES:
+        return True
+    if rule.reconciles:
+        draft.work[call.id] = Reconcile(call)
+    else:
+        _close(draft, call, "")
+    return False
+
+
+def passes_gate(draft: Draft, call: Call, rule: Rule) -> bool:
+    allowed = call.name in draft.state.allowed
+    if call.phase == "gated":
+        if allowed and call.gate == "policy":
+            draft.add(e.ApprovalDecided(call.id, approved=True))
+            return True
+        return False
+    if call.phase == "asked":
+        # At-most-once dispatch would mean little if the model could simply ask twice.
+        if draft.state.unknown and _repeats_unknown(draft, call, rule):
+            draft.add(e.ApprovalRequested(call.id, "repeat"))
+            return False
+        if rule.gated and not allowed:
+            draft.add(e.ApprovalRequested(call.id))
+            return False
+    return True
+
+
+def _repeats_unknown(draft: Draft, call: Call, rule: Rule) -> bool:
+    return not call.is_command and any(
+        telling.same_request(old, call) or draft.world.rule(old).arguments == rule.arguments
+        for old in draft.state.unknown
+        if old.gate and old.name == call.name and not old.is_command
+    )
+
+
+def _has_room(draft: Draft, call: Call, ahead: list[Call], running: int) -> bool:
+    """Whether the other calls, and the workspace, let this one start now."""
+    world = draft.world
+    if world.policy is None or running >= world.policy.max_concurrent_calls:
+        return False
+    rule = world.rule(call)
+    if rule.resource is not None:
+        if any(_conflict(rule, world.rule(other)) for other in ahead):
+            return False
+        if any(_conflict(rule, world.rule(other)) for other in world.lingering):
+            _close(draft, _latest(draft, call), "an earlier call that it must not overlap is still running")
+            return False
+    if rule.writes and not open_step(draft.state).captured and not draft.busy(CAPTURE):
+        draft.work[CAPTURE] = Capture(draft.state.token, since=None)
+    return not (rule.writes and draft.busy(CAPTURE))
+
+
+def _conflict(one: Rule, other: Rule) -> bool:
+    return other.resource is not None and (
+        one.resource == other.resource or "" in (one.resource, other.resource)
+    )
+
+
+def admit(draft: Draft, call: Call) -> None:
+    # The work starts only after this event is synced, and the event can be stored only once.
+    rule = draft.world.rule(call)
+    draft.add(e.ToolAdmitted(call.id, call.attempt + 1, draft.world.me, rule.idempotent, rule.writes))
+    draft.work[call.id] = Dispatch(_latest(draft, call))
+
+
+def wind_down(draft: Draft, why: str) -> None:
+    """Give the truthful outcome to every call that is not being worked on, and start nothing."""
+    for call in open_step(draft.state).calls.values():
+        if call.phase == "settled" or draft.busy(call.id):
+            continue
+        if call.phase == "running":
+            if dispatcher_alive(draft, call):
+                continue
+            draft.add(e.ToolAbandoned(call.id))
+        _close(draft, call, why)
+
+
+def withdraw_gated(draft: Draft, why: str) -> None:
+    for call in open_step(draft.state).calls.values():
+        if call.phase == "gated":
+            _close(draft, call, why)
+
+
+def _close(draft: Draft, call: Call, why: str) -> None:
+    if call.phase in ("running", "orphaned"):
+        settle(draft, call, "unknown", UNRECORDED)
+    elif call.phase == "backoff" and call.result:
+        settle(draft, call, "error", call.result.text)
+    else:
+        if call.phase == "gated":
+            draft.add(e.ApprovalWithdrawn(call.id))
+        settle(draft, call, "cancelled", f"The call did not run: {why}.")
+
+
+def record(draft: Draft, dispatched: Call, result: Result) -> None:
+    """Record what a dispatch gave. Its admission is its authority, so it needs no token."""
+    state = draft.state
+    call = state.step.calls.get(dispatched.id) if state.step else None
+    if call and call.attempt == dispatched.attempt and call.phase in ("running", "orphaned"):
+        if result.outcome in ("error", "interrupted") and call.phase == "running" and not halted(state):
+            retry = draft.world.rule(call).retry
+            if retry and call.idempotent and call.failures + 1 < retry.attempts:
+                retry_at_ms = draft.after_backoff(retry, call.failures)
+                return draft.add(e.ToolFailed(call.id, result.text, draft.world.worked_ms, retry_at_ms))
+        for event in result.events:
+            draft.add(event)
+        worked_ms = draft.world.worked_ms
+        draft.add(e.ToolSettled(call.id, result.outcome, result.text, worked_ms, result.blob, result.images))
+    elif result.outcome != "unknown" and any(old.id == dispatched.id for old in state.unknown):
+        draft.add(
+            e.ToolResolved(dispatched.id, result.outcome, result.text, True, result.blob, result.images)
+        )
+    else:
+        return  # recorded already, or a later dispatch or a person has spoken for the call
+    draft.blobs.update(result.blobs)
