@@ -1,0 +1,131 @@
+"""Following the log. A reader pulls stored events by its cursor, so a slow one costs a turn nothing."""
+
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Self
+from weakref import WeakSet
+
+import anyio
+
+from onceward.core.state import State
+from onceward.runtime.errors import CoordinatorClosed
+from onceward_eventlog.events import LiveEvent
+from onceward_eventlog.reader import Reader, Record
+
+if TYPE_CHECKING:
+    from onceward.runtime.engine import Engine
+
+_MAX_LIVE_EVENTS = 4096  # a reader that is further behind loses the oldest; stored events it never loses
+_PAGE_EVENTS = 256
+
+
+class Feed:
+    """An async iterator over records. It needs no closing: one that is dropped is forgotten."""
+
+    def __init__(self, engine: "Engine", session: str | None, after: int, follow: bool) -> None:
+        if type(after) is not int or after < 0:
+            raise ValueError(f"after must be a cursor, 0 or more, not {after!r}")
+        self.session, self.cursor = session, after
+        self._engine, self._follow = engine, follow
+        self._stream = 0
+        self._stored: deque[Record] = deque()
+        self._live: deque[tuple[int, Record]] = deque(
+            maxlen=_MAX_LIVE_EVENTS
+        )  # each with the cursor it follows
+        self._behind = True
+        self._ended = False
+        self._woken: anyio.Event | None = None
+        if follow:
+            engine.feeds.readers.add(self)
+            engine.rouse()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
+        while not self._ended:
+            if record := self.ready():
+                return record
+            if self._behind:
+                await self._read()
+            elif not self._follow or self._engine.feeds.closed:
+                break
+            else:
+                self._woken = anyio.Event()
+                await self._woken.wait()
+        raise StopAsyncIteration
+
+    def ready(self) -> Record | None:
+        """The next record, if it is at hand without waiting."""
+        if self._live and self._live[0][0] <= self.cursor:
+            return self._live.popleft()[1]
+        if self._stored:
+            record = self._stored.popleft()
+            self.cursor = (record.seq if self.session else record.position) or 0
+            return record
+        if self._live and not self._behind:  # what it followed has been deleted
+            return self._live.popleft()[1]
+        return None
+
+    async def aclose(self) -> None:
+        self._ended = True
+        self._engine.feeds.readers.discard(self)
+        self.wake()
+
+    async def _read(self) -> None:
+        self._behind = False
+        try:
+            stream, records = await self._engine.storage.read(_page, self.session, self.cursor)
+        except CoordinatorClosed:
+            if not self._follow:
+                raise
+            return
+        except BaseException:
+            self._behind = True
+            raise
+        if self._stream and stream != self._stream:  # the session was deleted
+            return await self.aclose()
+        self._stream = stream
+        self._stored.extend(records)
+        self._behind |= len(records) == _PAGE_EVENTS
+
+    def wake(self, *, behind: bool = True) -> None:
+        self._behind |= behind
+        if self._woken:
+            self._woken.set()
+
+    def tell(self, after: int, record: Record) -> None:
+        self._live.append((after, record))
+        self.wake(behind=after > self.cursor and not self._stored)
+
+
+def _page(reader: Reader, session: str | None, after: int) -> tuple[int, list[Record]]:
+    records = reader.records(session, after, _PAGE_EVENTS)
+    return reader.stream(session) if session else 0, records
+
+
+class Feeds:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self.readers: WeakSet[Feed] = WeakSet()
+        self.closed = False
+
+    def wake(self, session: str) -> None:
+        if self.readers:
+            for feed in self.readers:
+                if feed.session in (session, None):
+                    feed.wake()
+
+    def wake_all(self) -> None:
+        for feed in self.readers:
+            feed.wake()
+
+    def announce(self, session: str, state: State, event: LiveEvent) -> None:
+        record = Record(session, None, None, state.turns, time.time_ns() // 1_000_000, event)
+        for feed in self.readers:
+            if feed.session in (session, None):
+                feed.tell(state.seq if feed.session else self._engine.storage.position, record)
+
+    def close(self) -> None:
+        self.closed = True
+        self.wake_all()

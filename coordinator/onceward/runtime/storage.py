@@ -1,0 +1,149 @@
+"""The log, off the event loop. Whatever is ready together shares one trip to a thread, and one commit."""
+
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Generic, TypeVar, TypeVarTuple
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from onceward.runtime.errors import CoordinatorClosed
+from onceward.runtime.host import Host, Workers
+from onceward_eventlog.errors import DatabaseBusy
+from onceward_eventlog.reader import Reader
+from onceward_eventlog.writer import Append, Refused, Stored, Writer
+
+T = TypeVar("T")
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+_Read = tuple[Callable[..., Any], tuple[Hashable, ...]]
+
+
+class _Batch(Generic[T, R]):
+    __slots__ = ("error", "finished", "items", "results")
+
+    def __init__(self) -> None:
+        self.items: list[T] = []
+        self.results: list[R] | None = None
+        self.error: Exception | None = None
+        self.finished: anyio.Event | None = None  # made only when somebody must wait
+
+    async def wait(self) -> None:
+        self.finished = self.finished or anyio.Event()
+        await self.finished.wait()
+
+
+class _Lane(Generic[T, R]):
+    """Runs `work` on one batch at a time. The first caller of a batch carries it for the rest."""
+
+    def __init__(self, name: str, workers: Workers, work: Callable[[list[T]], list[R]]) -> None:
+        self._name, self._workers, self._work = name, workers, work
+        self._filling: _Batch[T, R] | None = None
+        self._running: _Batch[T, R] | None = None
+        self.lock = threading.Lock()  # a cancelled carrier leaves its thread behind, still at work
+        self.closed = False
+
+    async def submit(self, item: T) -> R:
+        while True:
+            batch = self._filling or _Batch()
+            place = len(batch.items)
+            batch.items.append(item)
+            await (batch.wait() if place else self._carry(batch))
+            if batch.error:
+                raise batch.error
+            if batch.results is not None:
+                return batch.results[place]
+
+    async def _carry(self, batch: _Batch[T, R]) -> None:
+        self._filling = batch
+        try:
+            await checkpoint()  # lets the others join, and the host's own tasks run
+            if self._running:
+                await self._running.wait()
+            self._filling, self._running = None, batch
+            batch.results = await self._workers.run(self._name, lambda: self._locked(batch.items))
+        except Exception as error:
+            batch.error = error
+        finally:
+            if self._filling is batch:
+                self._filling = None
+            else:
+                self._running = None
+            if batch.finished:
+                batch.finished.set()
+
+    def _locked(self, items: list[T]) -> list[R]:
+        with self.lock:
+            if self.closed:
+                raise CoordinatorClosed("the coordinator is closed")
+            return self._work(items)
+
+
+class Storage:
+    """Make it in a worker thread, then use it on the loop."""
+
+    def __init__(self, path: Path, host: Host, workers: Workers) -> None:
+        self.path = path
+        self._workers = workers
+        with ExitStack() as stack:
+            writer = stack.enter_context(closing(host.writer(path)))
+            self._reader = stack.enter_context(closing(Reader(path)))
+            self._lookout = stack.enter_context(closing(Reader(path, busy_seconds=0)))
+            self._version = 0
+            self._seen = self._reader.position()  # every change up to here is ours, or reported
+            self._connections = stack.pop_all()
+        self.position = self._seen  # of our latest append
+        self._appends: _Lane[Append, Stored | Refused] = _Lane("commit", workers, writer.append)
+        self._reads: _Lane[_Read, Any] = _Lane("read", workers, self._read_all)
+
+    def close(self) -> None:
+        with self._appends.lock, self._reads.lock:
+            self._appends.closed = self._reads.closed = True
+            self._connections.close()
+
+    async def append(self, append: Append) -> Stored | Refused:
+        answer = await self._appends.submit(append)
+        if type(answer) is Stored:
+            if answer.position - len(append.events) == self._seen:
+                self._seen = answer.position
+            self.position = max(self.position, answer.position)
+        return answer
+
+    async def read(self, function: Callable[[Reader, *Ts], T], *arguments: *Ts) -> T:
+        """Call `function(reader, *arguments)`. Equal reads that are ready together share their result."""
+        value, error = await self._reads.submit((function, arguments))
+        if error:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+    def _read_all(self, reads: list[_Read]) -> list[Any]:
+        results: dict[_Read, tuple[Any, Exception | None]] = {}
+        for function, arguments in dict.fromkeys(reads):
+            try:
+                results[function, arguments] = function(self._reader, *arguments), None
+            except Exception as error:
+                results[function, arguments] = None, error
+        return [results[read] for read in reads]
+
+    async def apart(self, kind: type[Reader] | type[Writer], job: Callable[[Any], T]) -> T:
+        """Run a long job on a connection of its own, so that no turn waits behind it."""
+
+        def run() -> T:
+            with closing(kind(self.path)) as connection:
+                return job(connection)
+
+        return await self._workers.run("upkeep", run)
+
+    async def news(self) -> dict[int, int]:
+        """The latest `seq` of each stream that others may have written since the last look."""
+        try:
+            version = self._lookout.data_version()  # microseconds, from shared memory
+        except DatabaseBusy:
+            return {}
+        if version == self._version:
+            return {}
+        position, streams = await self.read(Reader.changed, self._seen)
+        self._version, self._seen = version, max(self._seen, position)
+        return streams

@@ -1,0 +1,110 @@
+"""Worker threads for blocking work: commits, reads and sync tools.
+
+Waking the event loop from a thread costs about as much as a synced commit on a fast disk. So for work
+that was quick the last time, the loop waits in place, for a millisecond at most; past that it goes on and
+is woken later. That bound is the longest that a slow disk or a slow tool can hold the host's loop.
+"""
+
+import contextvars
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import anyio
+import anyio.from_thread
+import anyio.lowlevel
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 0.001
+_MAX_IDLE_WORKERS = 64
+
+
+class _Task:
+    __slots__ = ("done", "error", "function", "seconds", "value", "waker")
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.seconds = 0.0
+        self.waker: anyio.Event | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._loop = anyio.lowlevel.current_token()
+        self._loop_thread = threading.get_ident()
+        self._idle: list[SimpleQueue[_Task | None]] = []
+        self._slow: set[str] = set()
+
+    async def run(self, kind: str, function: Callable[[], T]) -> T:
+        """Run `function` in a thread. Cancelling leaves the thread to finish alone."""
+        inbox = self._idle.pop() if self._idle else self._start_worker()
+        task = _Task(function)
+        inbox.put(task)
+        if kind in self._slow or not task.done.acquire(timeout=_PATIENCE_SECONDS):
+            # Enlist, then look; the worker does the reverse. So one of us always sees the other.
+            task.waker = anyio.Event()
+            try:
+                if task.done.locked():
+                    await task.waker.wait()
+            except BaseException:
+                inbox.put(None)
+                raise
+            if task.seconds > _PATIENCE_SECONDS:
+                self._slow.add(kind)
+            else:
+                self._slow.discard(kind)
+        if len(self._idle) < _MAX_IDLE_WORKERS:
+            self._idle.append(inbox)
+        else:
+            inbox.put(None)
+        if task.error is not None:
+            raise task.error
+        return task.value  # type: ignore[no-any-return]
+
+    def on_loop(self, function: Callable[[], object]) -> None:
+        """Call `function` on the event loop, from any thread. After the loop has ended, do nothing."""
+        if threading.get_ident() == self._loop_thread:
+            function()
+        else:
+            with suppress(RuntimeError):
+                anyio.from_thread.run_sync(function, token=self._loop)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().put(None)
+
+    def _start_worker(self) -> "SimpleQueue[_Task | None]":
+        inbox: SimpleQueue[_Task | None] = SimpleQueue()
+        # A daemon, so that a tool that never returns cannot keep the host from exiting.
+        threading.Thread(target=self._serve, args=(inbox,), name="onceward-worker", daemon=True).start()
+        return inbox
+
+    def _serve(self, inbox: "SimpleQueue[_Task | None]") -> None:
+        while task := inbox.get():
+            started = time.perf_counter()
+            try:
+                task.value = task.function()
+            except BaseException as error:
+                task.error = error
+            task.seconds = time.perf_counter() - started
+            task.done.release()
+            if task.waker:
+                self.on_loop(task.waker.set)
+            del task
+
+
+def with_context(function: Callable[[], T]) -> Callable[[], T]:
+    """Let `function` see the caller's context variables, except the one that claims a running loop."""
+    context = contextvars.copy_context()
+    if sniffio := sys.modules.get("sniffio"):
+        context.run(sniffio.current_async_library_cvar.set, None)
+    return lambda: context.run(function)
