@@ -349,7 +349,8 @@ def test_nothing_but_a_snapshot_creates_the_store(snapshots, root, store):
     snapshots.share("fork")
     snapshots.forget()
     assert snapshots.patch([]) == ""
-    assert snapshots.revert(root, [], []).restored == []
+    with pytest.raises(SnapshotSkipped, match="is missing"):
+        snapshots.revert(root, [], [])
     assert not store.exists()
 
 

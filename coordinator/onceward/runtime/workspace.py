@@ -83,11 +83,25 @@ async def diff(engine: "Engine", state: State, changed: list[FileChange]) -> str
     )
 
 
+async def _skipped(engine: "Engine", session: str) -> dict[int, str]:
+    """The turns that may have changed files unrecorded, and why."""
+    records = await engine.storage.read(Reader.of_types, session, WorkspaceCaptured.type)
+    return {
+        record.turn: record.event.skipped
+        for record in records
+        if isinstance(record.event, WorkspaceCaptured) and record.event.skipped
+    }
+
+
 async def undoable(engine: "Engine", session: str) -> int:
     sealed, undone_turns = await _by_turn(engine, session)
-    if not sealed.keys() - undone_turns:
+    skipped = await _skipped(engine, session)
+    turn = max((sealed.keys() | skipped.keys()) - undone_turns, default=None)
+    if turn is None:
         raise NotFound(f"session {session!r} has no file changes left to undo")
-    return max(sealed.keys() - undone_turns)
+    if turn not in sealed:  # passing on to an earlier turn would revert work that nobody meant
+        raise NotFound(f"turn {turn} cannot be undone, as its snapshot was skipped: {skipped[turn]}")
+    return turn
 
 
 def undo_command(live: "Live") -> Command:
@@ -101,6 +115,8 @@ def undo_command(live: "Live") -> Command:
         revert = partial(_store(engine, live.state.key).revert, root, engine.protected, _theirs(changed))
         reverted = await engine.workers.run("snapshot", revert)
         refused = tuple((path, clean(reason)) for path, reason in reverted.refused.items())
+        if why := (await _skipped(engine, live.name)).get(int(turn)):
+            refused += (("*", f"whatever changed while a snapshot was skipped ({why})"),)
         ctx.events.append(WorkspaceUndone(int(turn), tuple(reverted.restored), refused))
         return f"Undid turn {turn}: {len(reverted.restored)} restored, {len(refused)} left as they are."
 
@@ -122,4 +138,11 @@ async def share(engine: "Engine", key: str, new_key: str) -> None:
 
 async def forget(engine: "Engine", key: str) -> None:
     if engine.snapshots.exists():
-        await engine.workers.run("snapshot", lambda: _store(engine, key).forget())
+        from onceward_tools.workspace.snapshots import SnapshotSkipped
+
+        try:
+            await engine.workers.run("snapshot", lambda: _store(engine, key).forget())
+        except SnapshotSkipped as reason:
+            raise OncewardError(
+                f"the session is gone, but its snapshots take up space until the next deletion: {reason}"
+            ) from reason

@@ -48,9 +48,7 @@ class Snapshots:
         seconds = self._limits.max_seconds
         deadline = time.monotonic() + seconds
         try:
-            if not root.is_dir():
-                raise SnapshotSkipped(f"the workspace {str(root)!r} is not a folder")
-            boundary = Boundary(root, [*protected, self._store.path])
+            boundary = self._boundary(root, protected)
             with self._store.hold(self._owner, seconds) as home:
                 earlier = None if since is None else self._store.record(home, since)
                 with self._store.scratch(home) as scratch:
@@ -96,16 +94,20 @@ class Snapshots:
         return "".join(summary(change) for run in combine(changes).values() for change in run)
 
     def revert(self, root: Path, protected: Sequence[Path], changes: Sequence[Change]) -> Reverted:
-        """Undo `changes`, given in the order they happened. A second run finishes the first."""
-        try:
-            if not self._store.exists():
-                raise SnapshotSkipped("the snapshot store is missing")
-            if not root.is_dir():
-                raise SnapshotSkipped("the workspace is missing")
-            with self._store.hold(self._owner):
-                return revert(self._store.reader(), Boundary(root, [*protected, self._store.path]), changes)
-        except SnapshotSkipped as reason:
-            return Reverted([], dict.fromkeys(combine(changes), f"could not be restored: {reason}"))
+        """Undo `changes`, given in the order they happened. A second run finishes the first.
+
+        Raises SnapshotSkipped if it cannot begin.
+        """
+        if not self._store.exists():
+            raise SnapshotSkipped(f"the snapshot store {str(self._store.path)!r} is missing")
+        boundary = self._boundary(root, protected)
+        with self._store.hold(self._owner):
+            return revert(self._store.reader(), boundary, changes)
+
+    def _boundary(self, root: Path, protected: Sequence[Path]) -> Boundary:
+        if not root.is_dir():
+            raise SnapshotSkipped(f"the workspace {str(root)!r} is not a folder")
+        return Boundary(root, [*protected, self._store.path])
 
     def share(self, new_owner: str) -> None:
         """Let `new_owner` keep these snapshots too."""
