@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from onceward.models import ModelError, ToolCall, Usage
+from onceward.models import ModelError, ToolCall, ToolSpec, Usage
 
-from .asking import ask, failure
+from .asking import WEATHER, ask, failure
 from .servers import Answer, Call, Found, Refusal, Response, Search, Stream, Thought
 
 pytestmark = pytest.mark.anyio
@@ -84,6 +84,13 @@ async def test_arguments_that_are_wrong_but_not_cut_are_passed_on_raw(server, mo
     server.play(Answer(Call("write", "{'a': 1}")))
     reply = await ask(model)
     assert (reply.finish, reply.calls[0].arguments) == ("stop", "{'a': 1}")
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+async def test_absent_arguments_are_filled_in_only_for_a_tool_that_takes_none(server, model):
+    server.play(Answer(Call("now", "", "a"), Call("get_weather", "", "b")))
+    reply = await ask(model, tools=[WEATHER, ToolSpec("now", "", {"type": "object", "properties": {}})])
+    assert [call.arguments for call in reply.calls] == ["{}", ""]
 
 
 async def test_calls_are_believed_over_the_stop_reason(server, model):
@@ -223,6 +230,10 @@ async def test_a_server_that_is_down_is_named_and_costs_nothing(connect, api):
         error = await failure(connect(api, base_url=f"http://{host}"))
     assert (error.kind, error.usage) == ("retry", Usage())
     assert host in str(error)
+
+
+async def test_a_wrong_path_points_at_the_url(server, connect, api):
+    assert "check base_url" in str(await failure(connect(api, base_url=server.url(api) + "/v1")))
 
 
 async def test_a_page_that_is_no_stream_points_at_the_url(server, model):

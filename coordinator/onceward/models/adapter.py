@@ -83,7 +83,7 @@ class Adapter(ABC):
                 origin = f"{self.name}@{connection.endpoint.host}#{connection.fingerprint}"
                 reader = self._reader(emit)
                 await connection.stream(self._path, self._body(request, origin), reader)
-                return reader.reply(origin)
+                return reader.reply(origin, request.tools)
         except ModelError as error:
             message = well_formed(" ".join(connection.endpoint.redact(str(error)).split()))
             failure = ModelError(

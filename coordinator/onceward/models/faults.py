@@ -36,6 +36,8 @@ def provider_fault(
     message = str(error.get("message") or body or "no reason given")
     code = " ".join(str(error[key]) for key in ("type", "code") if error.get(key) not in (None, "", "error"))
     where = f"HTTP {status}" if status else "the stream failed"
+    if status == 404:
+        message += " (check base_url and the model's name)"
     if status is None and isinstance(error.get("code"), int):
         status = error["code"]  # gateways report the upstream status this way
     return ModelError(

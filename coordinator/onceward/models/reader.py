@@ -2,14 +2,14 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
 from onceward.models.faults import provider_fault
 from onceward.models.protocol import Emit, ModelError, Reply, ToolCall
 from onceward.models.wire import Json, is_cut_off, well_formed
-from onceward_eventlog.values import Finish, Opaque, Usage
+from onceward_eventlog.values import Finish, Opaque, ToolSpec, Usage
 
 # Compatible servers borrow each other's words, so all the formats share one table.
 _FINISHES: dict[str, Finish] = {
@@ -58,9 +58,10 @@ class Reader(ABC):
             self._reasoning.append(piece)
         self._emit(well_formed(piece), kind)
 
-    def reply(self, origin: str) -> Reply:
+    def reply(self, origin: str, tools: Sequence[ToolSpec]) -> Reply:
         with _understood():
             text, calls, kept = self.content()
+            calls = [call if call.arguments else _without_arguments(call, tools) for call in calls]
             finish = self._finish(calls)
             opaque = None
             if kept and finish != "refusal":
@@ -83,6 +84,12 @@ def tool_call(name: str | None, arguments: str | None, id: object) -> ToolCall:
     return ToolCall(
         well_formed(name or ""), well_formed(arguments or ""), well_formed(str(id)) if id else None
     )
+
+
+def _without_arguments(call: ToolCall, tools: Sequence[ToolSpec]) -> ToolCall:
+    """Some servers send no text for no arguments. Only if the tool takes none can that not be a cut."""
+    takes_none = any(tool.name == call.name and not tool.schema.get("properties") for tool in tools)
+    return ToolCall(call.name, "{}", call.id) if takes_none else call
 
 
 def openai_usage(usage: Mapping[str, Any] | None, input_name: str, output_name: str) -> Usage | None:
