@@ -95,6 +95,14 @@ async def test_methods_partials_and_callable_objects_become_tools():
         tool(Counter.add)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from 3.14")
+def test_lazy_annotations_may_name_types_that_only_a_checker_sees():
+    @tool
+    def count(ctx: ToolContext[Database], table: str) -> Rows: ...  # noqa: F821
+
+    assert list(count.schema["properties"]) == ["table"]
+
+
 def test_a_callable_object_needs_a_name():
     class Search:
         def __call__(self, query: str): ...

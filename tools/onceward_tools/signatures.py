@@ -1,5 +1,6 @@
 """Read the fields that a function or a class declares: their types, defaults and descriptions."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -64,7 +65,14 @@ def is_async(function: Callable[..., Any]) -> bool:
 def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """The parameters left to fill. What a partial has fixed is not the model's to change."""
     fixed = function.keywords if isinstance(function, functools.partial) else {}
-    return [each for each in inspect.signature(function).parameters.values() if each.name not in fixed]
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # A hint may name a type that is imported only for type checkers.
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+    else:
+        signature = inspect.signature(function)
+    return [each for each in signature.parameters.values() if each.name not in fixed]
 
 
 def is_context(parameter: inspect.Parameter, function: Callable[..., Any]) -> bool:
@@ -73,10 +81,8 @@ def is_context(parameter: inspect.Parameter, function: Callable[..., Any]) -> bo
         return parameter.name == "ctx"
     if isinstance(hint, str) and _CONTEXT_HINT.match(hint):
         return True  # left unresolved, since the type of deps is often imported only for type checkers
-    try:
+    with contextlib.suppress(TypeError):
         hint = resolve(hint, definition(function))
-    except TypeError:
-        return False
     members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else [hint]
     return any((typing.get_origin(member) or member) is ToolContext for member in members)
 
