@@ -92,6 +92,8 @@ def test_what_is_no_text_file_is_refused_at_once(ctx, root):
             read(ctx, path)
     with pytest.raises(ToolError, match="not a regular"):
         write(ctx, "pipe", "x")
+    with pytest.raises(ToolError, match="not a valid path"):
+        write(ctx, "folder/", "")
 
 
 @posix_only

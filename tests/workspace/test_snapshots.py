@@ -39,6 +39,15 @@ def test_created_changed_and_deleted_files_are_found_and_reverted(snapshots, roo
     assert snapshots.revert(root, [], changes) == reverted
 
 
+def test_many_files_changed_after_a_few_are_told_apart(snapshots, root):
+    put(root, {"a": "0", "b": "0"})
+    writing(snapshots, root, {"a": "1", "b": "1", "c": "1"})
+    original, many = contents(root), {"a": "0"} | {f"{n}": f"{n}" for n in range(40)}
+    changes = writing(snapshots, root, many)
+    assert snapshots.revert(root, [], changes).restored == sorted(many)
+    assert contents(root) == original
+
+
 def test_the_same_files_give_the_same_snapshot(snapshots, root):
     empty = snapshots.take(root, [])
     assert snapshots.take(root, [], empty.tree) == empty
@@ -145,11 +154,12 @@ def test_a_file_that_crosses_the_size_limit_is_neither_created_nor_deleted(root,
     assert (start.left_out, end.left_out, end.changes) == (["shrinks"], ["grows"], [])
 
 
-@pytest.mark.skipif(sys.platform == "win32" or os.geteuid() == 0, reason="needs permissions that bind")
 def test_files_that_become_readable_are_not_taken_for_new(snapshots, root):
     put(root, {"closed/a": "1", "b": "2"})
     (root / "closed").chmod(0)
     (root / "b").chmod(0)
+    if os.access(root / "b", os.R_OK):
+        pytest.skip("permissions do not bind this user")
     start = snapshots.take(root, [])
     (root / "closed").chmod(0o700)
     (root / "b").chmod(0o600)

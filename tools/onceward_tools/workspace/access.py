@@ -26,8 +26,8 @@ def boundary_of(ctx: ToolContext) -> Boundary:
 def reach(boundary: Boundary, path: str, *, writing: bool = False) -> Iterator[Path]:
     """Resolve `path`, and word for the model whatever goes wrong with it."""
     try:
-        if "\0" in path:
-            raise Refused("is not a valid path")
+        if "\0" in path or (writing and path.endswith("/")):
+            raise Refused("is not a valid path of a file")
         target = Path(os.path.realpath(boundary.root / path))
         # At a loop of links `realpath` gives up, and returns the rest of the path unresolved.
         if any(os.path.islink(step) for step in (target, *target.parents)):
