@@ -123,12 +123,26 @@ def _on_network(path: Path) -> bool:
     return next((kinds[str(up)] for up in path.parents if str(up) in kinds), "") in _NETWORK_FILE_SYSTEMS
 
 
-def _inspect(path: Path) -> int:
+def existing(location: str | os.PathLike[str]) -> Path:
+    """Return the real path of a database that is only to be looked at. Make and migrate nothing."""
+    path = Path(location).expanduser().resolve()
+    if not path.is_file():
+        raise NotOurDatabase(f"{path} {'is a folder, not a database' if path.is_dir() else 'does not exist'}")
+    with typed_errors(path):
+        if not _inspect(path):
+            raise NotOurDatabase(f"{path} is empty, and not yet an Onceward database")
+    return path
+
+
+def traceless_mode(path: Path) -> str:
     # Closing a writable connection would fold a stranger's leftover journal into their file, while a
     # read-only one would leave side files beside a clean file.
-    leftovers = Path(f"{path}-wal").exists()
+    return "ro" if Path(f"{path}-wal").exists() else "rw"
+
+
+def _inspect(path: Path) -> int:
     size = path.stat().st_size
-    with closing(connect(path, mode="ro" if leftovers else "rw")) as connection:
+    with closing(connect(path, mode=traceless_mode(path))) as connection:
         if size == 1:  # SQLite takes a one-byte file for an empty one, and would overwrite it
             raise NotOurDatabase(f"{path} is not an Onceward database")
         return _format_of(connection, path)

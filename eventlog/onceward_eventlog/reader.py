@@ -51,10 +51,10 @@ class Listed(Struct, frozen=True):
 class Reader:
     """A connection that reads. Use it from one thread at a time."""
 
-    def __init__(self, path: Path, *, busy_seconds: float | None = None) -> None:
+    def __init__(self, path: Path, *, mode: str = "rw", busy_seconds: float | None = None) -> None:
         self.path = path
         with typed_errors(path):
-            self.connection = connect(path, busy_seconds=busy_seconds)
+            self.connection = connect(path, mode=mode, busy_seconds=busy_seconds)
 
     def close(self) -> None:
         self.connection.close()

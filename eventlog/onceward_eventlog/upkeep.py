@@ -11,7 +11,7 @@ from onceward_eventlog.database import connect
 from onceward_eventlog.errors import typed_errors
 from onceward_eventlog.writer import Writer
 
-_TOMBSTONE = "Session.Deleted"
+TOMBSTONE = "Session.Deleted"
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def delete(writer: Writer, stream: int, seq: int) -> bool:
         search.forget(connection, stream)
         # A last, empty row keeps positions from being used again and wakes the session's followers.
         connection.execute(
-            "INSERT INTO log VALUES (NULL, ?, ?, 0, 0, 0, NULL, ?, 1, '{}')", (stream, seq + 1, _TOMBSTONE)
+            "INSERT INTO log VALUES (NULL, ?, ?, 0, 0, 0, NULL, ?, 1, '{}')", (stream, seq + 1, TOMBSTONE)
         )
         connection.execute("DELETE FROM log WHERE stream = ? AND seq <= ?", (stream, seq))
         connection.execute("DELETE FROM blobs WHERE stream = ?", (stream,))
