@@ -204,6 +204,7 @@ class ApprovalRequested(Event):
     type = "Approval.Requested"
     call: str
     reason: GateReason = "policy"
+    repeats: tuple[str, ...] = ()  # the calls of unknown outcome that this one would repeat
 
 
 @frozen

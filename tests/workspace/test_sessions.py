@@ -192,7 +192,6 @@ async def test_a_seal_in_another_process_records_the_changes_once(root):
         assert [kinds(end.changes) for end in await logged(session, "Step.Ended")] == [{"a": "created"}]
 
 
-@pytest.mark.xfail(strict=True, reason="run_tool_call returns without recording the tree that its tool left")
 async def test_what_the_user_does_between_a_call_and_its_seal_is_not_the_agents(root):
     async with opened(root) as coordinator:
         session = coordinator.session("s")

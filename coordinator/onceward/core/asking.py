@@ -52,7 +52,9 @@ def record(draft: Draft, policy: Policy, ask: Ask, answer: Reply | ModelError, u
     elif ask.summarise and (answer.finish == "refusal" or not answer.text.strip()):
         _failed(draft, policy, ModelError("the model gave no summary"), usage)
     elif ask.summarise:
-        draft.add(e.HistoryCompacted(answer.text, ask.summarise, usage, draft.world.worked_ms))
+        # Refusing a cut summary would leave the session unable to compact, and so stuck.
+        summary = answer.text + ("\n[The summary was cut off here.]" if answer.finish == "length" else "")
+        draft.add(e.HistoryCompacted(summary, ask.summarise, usage, draft.world.worked_ms))
     elif len(answer.calls) > MAX_CALLS_A_STEP:
         error = (
             f"the model asked for {len(answer.calls):,} calls in one step; the limit is {MAX_CALLS_A_STEP}"
@@ -72,7 +74,7 @@ def _replied(draft: Draft, reply: Reply, usage: Usage) -> None:
     for position, asked in enumerate(reply.calls):
         draft.add(e.ToolCalled(calls.call_id(draft, position), asked.name, asked.arguments, asked.id))
     if reply.finish in ("length", "refusal"):  # even arguments that parse may not be what was meant
-        why = "was cut off at the token limit" if reply.finish == "length" else "was withheld by the provider"
+        why = "was cut off at the token limit" if reply.finish == "length" else "did not end normally"
         for call in open_step(draft.state).calls.values():
             calls.settle(draft, call, "invalid", f"The call did not run: the reply {why}.")
 

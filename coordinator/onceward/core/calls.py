@@ -1,10 +1,10 @@
 """Taking a call from asked to settled: one admission, one dispatch, and never a silent repeat."""
 
+import json
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from onceward.core import telling
 from onceward.core.draft import CAPTURE, Capture, Dispatch, Draft, Reconcile, Rule
 from onceward.core.fold import MAX_RECOVERIES
 from onceward.core.state import Call, halted, open_step
@@ -109,8 +109,8 @@ def passes_gate(draft: Draft, call: Call, rule: Rule) -> bool:
         return False
     if call.phase == "asked":
         # At-most-once dispatch would mean little if the model could simply ask twice.
-        if draft.state.unknown and _repeats_unknown(draft, call, rule):
-            draft.add(e.ApprovalRequested(call.id, "repeat"))
+        if draft.state.unknown and (repeats := _repeated(draft, call, rule)):
+            draft.add(e.ApprovalRequested(call.id, "repeat", repeats))
             return False
         if rule.gated and not allowed:
             draft.add(e.ApprovalRequested(call.id))
@@ -118,12 +118,21 @@ def passes_gate(draft: Draft, call: Call, rule: Rule) -> bool:
     return True
 
 
-def _repeats_unknown(draft: Draft, call: Call, rule: Rule) -> bool:
-    return not call.is_command and any(
-        telling.same_request(old, call) or draft.world.rule(old).arguments == rule.arguments
+def _repeated(draft: Draft, call: Call, rule: Rule) -> tuple[str, ...]:
+    """The calls of unknown outcome that have this call's tool and equal arguments."""
+    return tuple(
+        old.id
         for old in draft.state.unknown
-        if old.gate and old.name == call.name and not old.is_command
+        if old.gate and old.name == call.name and not (old.is_command or call.is_command)
+        if _same_json(old.arguments, call.arguments) or draft.world.rule(old).arguments == rule.arguments
     )
+
+
+def _same_json(one: str, other: str) -> bool:
+    try:
+        return bool(json.loads(one.strip() or "{}") == json.loads(other.strip() or "{}"))
+    except (ValueError, RecursionError):
+        return False
 
 
 def _has_room(draft: Draft, call: Call, ahead: list[Call], running: int) -> bool:

@@ -279,7 +279,7 @@ def _command_prompted(state: State, event: e.CommandPrompted) -> State:
 
 @_handles
 def _approval_requested(state: State, event: e.ApprovalRequested) -> State:
-    return _move(state, _call(state, event.call), "requested", gate=event.reason)
+    return _move(state, _call(state, event.call), "requested", gate=event.reason, repeats=event.repeats)
 
 
 @_handles
@@ -288,10 +288,8 @@ def _approval_decided(state: State, event: e.ApprovalDecided) -> State:
     state = _step(_move(state, call, "approved" if event.approved else "refused"), parked=False)
     if not event.approved:
         return state if event.feedback else _step(state, declined=True)
-    if call.gate == "repeat":
-        lifted = (
-            replace(old, gate=None) if telling.same_request(old, call) else old for old in state.unknown
-        )
+    if call.repeats:
+        lifted = (replace(old, gate=None) if old.id in call.repeats else old for old in state.unknown)
         state = replace(state, unknown=tuple(lifted))
     return replace(state, allowed=(*state.allowed, call.name)) if event.always else state
 

@@ -63,7 +63,9 @@ def tool_call(draft: Draft, operation: Operation) -> Operation:
     )
     phase = step.calls[operation.call].phase
     waits = phase == "running" or (moving and phase not in ("settled", "gated"))
-    return operation if waits else replace(operation, status="done")
+    if waits or _capturing(draft):  # a tool that may write records the tree that it left
+        return operation
+    return replace(operation, status="done")
 
 
 def seal(draft: Draft, operation: Operation) -> Operation:
@@ -75,7 +77,7 @@ def seal(draft: Draft, operation: Operation) -> Operation:
     ):
         if loop.in_flight(draft) or any(_running(draft, call_id) for call_id in step.calls):
             return operation
-        if not steps.capture_changes(draft) and draft.busy(CAPTURE):
+        if _capturing(draft):
             return operation
         if step.owner:
             steps.release(draft)
@@ -85,6 +87,10 @@ def seal(draft: Draft, operation: Operation) -> Operation:
         return operation
     steps.seal(draft)
     return replace(operation, status="done")
+
+
+def _capturing(draft: Draft) -> bool:
+    return not steps.capture_changes(draft) and draft.busy(CAPTURE)
 
 
 def _running(draft: Draft, call_id: str) -> bool:

@@ -40,6 +40,7 @@ class Call(Struct, frozen=True):
     is_command: bool = False
     phase: Phase = "asked"
     gate: GateReason | None = None
+    repeats: tuple[str, ...] = ()
     attempt: int = 0  # admissions so far
     dispatcher: str | None = None
     idempotent: bool = False  # as declared when it was admitted

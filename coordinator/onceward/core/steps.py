@@ -148,7 +148,9 @@ def _ending(draft: Draft, step: Step) -> End | None:
     if reply is None:
         return _ending_without_reply(draft.state, step)
     if reply.finish == "refusal":
-        return End("failed", f"the provider withheld the reply ({reply.finish_detail or 'refusal'})")
+        return End(
+            "failed", f"the provider withheld or broke off the reply ({reply.finish_detail or 'refusal'})"
+        )
     if reply.finish == "length" and not step.calls:
         return End("failed", "the reply was cut off at the token limit")
     if turn.unfinished and turn.unfinished >= _MAX_UNFINISHED[reply.finish]:

@@ -4,7 +4,6 @@ Whatever `fold` takes from here is part of every later request. Changing it spoi
 reasoning in stored sessions, so treat these words as part of the format.
 """
 
-import json
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -18,7 +17,7 @@ _LISTED_FILES = 50
 
 
 def result(state: State, call: Call, event: ToolSettled | ToolResolved) -> Message:
-    text = event.text if event.text and not event.text.isspace() else "(no output)"
+    text = event.text if call.is_command or event.text.strip() else "(no output)"
     if event.outcome != "ok":
         text = f"[{event.outcome}] {text}"
     return Message(
@@ -52,15 +51,6 @@ def excluded(message: Message) -> Message:
     return replace(
         message, text="[This item was removed.]", calls=calls, opaque=None, images=(), mark="excluded"
     )
-
-
-def same_request(one: Call, other: Call) -> bool:
-    if one.name != other.name or one.is_command != other.is_command:
-        return False
-    try:
-        return bool(json.loads(one.arguments.strip() or "{}") == json.loads(other.arguments.strip() or "{}"))
-    except (ValueError, RecursionError):
-        return False
 
 
 def _named(call: Call) -> str:

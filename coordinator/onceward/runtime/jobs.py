@@ -141,12 +141,22 @@ class ModelJob(Job):
         return Usage(read, -(-written // CHARS_A_TOKEN), estimated=True)
 
 
+def _check_usage(usage: Usage | None) -> None:
+    if usage is not None:
+        for count in (usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.reasoning_tokens):
+            if type(count) is not int or not 0 <= count < 2**40:
+                raise ValueError(f"usage is counted in whole tokens, not as {usage!r}")
+
+
 def _cleaned(reply: Reply) -> Reply:
     """Refuse here what could not be stored, or not read back."""
     if not isinstance(reply, Reply):
         raise TypeError(f"a model must return a Reply, not {type(reply).__name__}")
     if reply.finish not in ("stop", "length", "pause", "refusal"):
         raise ValueError(f"a reply's finish is stop, length, pause or refusal, not {reply.finish!r}")
+    _check_usage(reply.usage)
+    if reply.opaque:  # it is never cleaned, so it must be storable as it is
+        (reply.opaque.origin + reply.opaque.payload).encode()
     asked = []
     for call in reply.calls:
         if not isinstance(call.arguments, str):
