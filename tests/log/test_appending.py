@@ -1,0 +1,116 @@
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from onceward_eventlog import codec, database, errors
+from onceward_eventlog import events as e
+from onceward_eventlog.reader import Reader
+from onceward_eventlog.writer import Append, Refused, Stored, Writer
+
+
+@pytest.fixture
+def writer(db):
+    with closing(Writer(database.prepare(db))) as writer:
+        assert writer.append([Append("s", 0, 0, [e.SessionCreated("k"), e.StepClaimed(1, 2, "a")])]) == [
+            Stored(1, 2)
+        ]
+        yield writer
+
+
+@pytest.fixture
+def reader(writer):
+    with closing(Reader(writer.path)) as reader:
+        yield reader
+
+
+def note(text="x"):
+    return e.CommandPrompted(text)
+
+
+def test_each_append_of_a_commit_is_judged_alone(writer, reader):
+    admission = e.ToolAdmitted("c", 1, "a")
+    answers = writer.append(
+        [
+            Append("s", 1, 1, [note("behind")]),
+            Append("s", 1, 2, [note("stale")], token=1),
+            Append("s", 1, 2, [admission], token=2),
+            Append("s", 1, 3, [note("lost with its duplicate"), admission], token=2),
+            Append("s", 1, 3, [*[note("so are many")] * 200, admission]),
+            Append("s", 0, 0, [e.SessionCreated("again")]),
+            Append("s", 7, 3, [note("meant for a deleted namesake")]),
+            Append("new", 0, 0, [admission, admission]),
+            Append("s", 1, 3, [note("needs no token")]),
+        ]
+    )
+    duplicate = Refused("duplicate", "c/1", 3)
+    behind = Refused("behind")
+    assert answers == [
+        behind,
+        Refused("fenced"),
+        Stored(1, 3),
+        duplicate,
+        duplicate,
+        behind,
+        behind,
+        Refused("duplicate"),
+        Stored(1, 4),
+    ]
+    assert list(reader.events(1, after=2)) == [admission, note("needs no token")]
+    assert reader.stream("new") == 0
+
+
+def test_a_claim_moves_the_fence(writer):
+    assert writer.append([Append("s", 1, 2, [e.StepClaimed(1, 3, "b")], token=2)]) == [Stored(1, 3)]
+    assert writer.append([Append("s", 1, 3, [note()], token=2)]) == [Refused("fenced")]
+
+
+def test_any_sqlite_client_reads_the_events_and_none_can_change_them(writer):
+    with closing(sqlite3.connect(writer.path)) as client:
+        rows = client.execute("SELECT session, seq, type, data FROM events").fetchall()
+        assert rows[0] == ("s", 1, "Session.Created", '{"key":"k"}')
+        for statement in ("UPDATE log SET data = '{}'", "DELETE FROM log"):
+            with pytest.raises(sqlite3.IntegrityError, match="append-only"):
+                client.execute(statement)
+
+
+def test_waiting_for_the_write_lock_is_bounded(writer, monkeypatch):
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0.01)
+    with closing(Writer(writer.path)) as other, other.transaction(), pytest.raises(errors.DatabaseBusy):
+        writer.append([Append("s", 1, 2, [note()])])
+    assert writer.append([Append("s", 1, 2, [note()])]) == [Stored(1, 3)]
+
+
+def test_the_wal_is_reused(writer):
+    for after in range(2, 302):
+        writer.append([Append("s", 1, after, [note("x" * 100_000)])])
+    assert writer.path.with_name("app.db-wal").stat().st_size < 10_000_000 < writer.path.stat().st_size
+
+
+def test_a_missing_event_is_never_skipped(writer, reader):
+    writer.append([Append("s", 1, 2, [note()])])
+    writer.connection.executescript("DROP TRIGGER log_leaves_with_its_session; DELETE FROM log WHERE seq = 2")
+    with pytest.raises(errors.DatabaseDamaged, match="lacks its event 2"):
+        list(reader.events(1))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"call": None, "approved": True},
+        {"call": "c", "approved": "false"},
+        {"call": "c"},
+        {"call": "c", "approved": True, "more": 1},
+        [],
+    ],
+)
+def test_a_damaged_event_is_not_coerced(data):
+    with pytest.raises(errors.DatabaseDamaged, match=r"Approval\.Decided"):
+        codec.decode("Approval.Decided", 1, json.dumps(data))
+
+
+@pytest.mark.parametrize(("tag", "version"), [("Session.Created", 2), ("Session.Teleported", 1)])
+def test_an_event_from_a_newer_release_is_named(tag, version):
+    with pytest.raises(errors.DatabaseTooNew, match=tag):
+        codec.decode(tag, version, '{"key":"k"}')
