@@ -1,6 +1,7 @@
 """Durable LLM agent sessions in your own process, on one SQLite file."""
 
 from onceward.runtime.agent import Agent
+from onceward.runtime.blocking import BlockingCoordinator, BlockingFeed, BlockingSession
 from onceward.runtime.budget import Budget
 from onceward.runtime.commands import CommandContext, command
 from onceward.runtime.coordinator import Coordinator
@@ -26,6 +27,9 @@ __all__ = [
     "Agent",
     "AgentRequired",
     "BadSetting",
+    "BlockingCoordinator",
+    "BlockingFeed",
+    "BlockingSession",
     "Budget",
     "CallHandle",
     "CommandContext",

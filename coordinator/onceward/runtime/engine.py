@@ -133,7 +133,7 @@ class Engine:
                     await self._until(lambda: not self._active)
                 self._abort()
                 await self._until(lambda: not any(live.busy for live in self._active.values()))
-                for model in self.models.values():
+                for model in list(self.models.values()):
                     with suppress(Exception):
                         await model.aclose()
         finally:

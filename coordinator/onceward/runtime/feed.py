@@ -26,7 +26,7 @@ class Feed:
         if type(after) is not int or after < 0:
             raise ValueError(f"after must be a cursor, 0 or more, not {after!r}")
         self.session, self.cursor = session, after
-        self._engine, self._follow = engine, follow
+        self._engine, self.follow = engine, follow
         self._stream = 0
         self._stored: deque[Record] = deque()
         self._live: deque[tuple[int, Record]] = deque(
@@ -48,7 +48,7 @@ class Feed:
                 return record
             if self._behind:
                 await self._read()
-            elif not self._follow or self._engine.feeds.closed:
+            elif not self.follow or self._engine.feeds.closed:
                 break
             else:
                 self._woken = anyio.Event()
@@ -61,11 +61,14 @@ class Feed:
             return self._live.popleft()[1]
         if self._stored:
             record = self._stored.popleft()
-            self.cursor = (record.seq if self.session else record.position) or 0
+            self.cursor = self.cursor_of(record) or 0
             return record
         if self._live and not self._behind:  # what it followed has been deleted
             return self._live.popleft()[1]
         return None
+
+    def cursor_of(self, record: Record) -> int | None:
+        return record.seq if self.session else record.position
 
     async def aclose(self) -> None:
         self._ended = True
@@ -77,7 +80,7 @@ class Feed:
         try:
             stream, records = await self._engine.storage.read(_page, self.session, self.cursor)
         except CoordinatorClosed:
-            if not self._follow:
+            if not self.follow:
                 raise
             return
         except BaseException:
