@@ -170,5 +170,5 @@ def _migrate(path: Path) -> None:
         if insist(connection, "PRAGMA journal_mode=WAL") != [("wal",)]:
             raise DatabaseUnwritable(f"{path} is on a file system that does not support SQLite's WAL")
         with transaction(connection):
-            _format_of(connection, path)  # another process may have been here since we looked
-            schema.migrate(connection)
+            # Look again: another process may have been here since.
+            schema.migrate(connection, _format_of(connection, path))

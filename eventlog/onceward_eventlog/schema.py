@@ -1,6 +1,8 @@
 """The file format, as sqlite-utils migrations. `log` and `blobs` are the truth; the rest is derived."""
 
 import sqlite3
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -65,18 +67,24 @@ def wrap(connection: sqlite3.Connection) -> "Database":
     return Database(connection, execute_plugins=False, recursive_triggers=False)
 
 
-def migrate(connection: sqlite3.Connection) -> None:
+def migrate(connection: sqlite3.Connection, version: int) -> None:
     """Bring the file up to date. The caller's BEGIN IMMEDIATE makes that atomic, and safe in a race."""
-    from sqlite_utils import Migrations
+    if version == 0:  # a new file has nothing to migrate, and sqlite-utils is slow to import
+        _migration(chain(*FORMATS))(connection)
+    elif version < len(FORMATS):
+        from sqlite_utils import Migrations
 
-    migrations = Migrations("onceward")
-    for number, statements in enumerate(FORMATS, 1):
-
-        @migrations(name=f"format_{number}")
-        def apply(db: "Database", statements: tuple[str, ...] = statements) -> None:
-            for statement in statements:
-                db.execute(statement)
-
-    migrations.apply(wrap(connection))
+        migrations = Migrations("onceward")
+        for number, statements in enumerate(FORMATS[version:], version + 1):
+            migrations(name=f"format_{number}")(_migration(statements))
+        migrations.apply(wrap(connection))
     connection.execute(f"PRAGMA application_id={APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version={len(FORMATS)}")
+
+
+def _migration(statements: Iterable[str]) -> Callable[["Database | sqlite3.Connection"], None]:
+    def apply(database: "Database | sqlite3.Connection") -> None:
+        for statement in statements:
+            database.execute(statement)
+
+    return apply
