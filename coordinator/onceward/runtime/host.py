@@ -3,10 +3,15 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from onceward.core.state import State
+from onceward.runtime import loading
 from onceward.runtime.threads import Threads
 from onceward_eventlog.writer import Writer
+
+if TYPE_CHECKING:
+    from onceward_tools.workspace.snapshots import Snapshots
 
 T = TypeVar("T")
 
@@ -39,3 +44,11 @@ class Host:
         from onceward.runtime.owners import Owners
 
         return Owners(folder, me)
+
+    def snapshots(self, store: Path, key: str) -> "Snapshots":
+        from onceward_tools.workspace.snapshots import Snapshots
+
+        return Snapshots(store, key)
+
+    def checkpoint_due(self, state: State, checkpoint_seq: int) -> bool:
+        return loading.checkpoint_due(state, checkpoint_seq)

@@ -266,7 +266,8 @@ class Live:
     async def _commit(self, draft: Draft) -> Refused | None:
         before, after = self.state, draft.state
         summary = summarise(after)
-        checkpoint = loading.save(after) if loading.checkpoint_due(after, self._checkpoint_seq) else None
+        due = self.engine.host.checkpoint_due(after, self._checkpoint_seq)
+        checkpoint = loading.save(after) if due else None
         changed = summary if summary != summarise(before) else None
         self._hoped_seq = after.seq
         answer = await self.engine.storage.append(

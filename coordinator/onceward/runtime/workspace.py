@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 
 
 def _store(engine: "Engine", key: str) -> "Snapshots":
-    from onceward_tools.workspace.snapshots import Snapshots
-
-    return Snapshots(engine.snapshots, key)
+    return engine.host.snapshots(engine.snapshots, key)
 
 
 def _theirs(changes: list[FileChange]) -> list["Change"]:
