@@ -43,6 +43,7 @@ class Threads:
         self._loop_thread = threading.get_ident()
         self._idle: list[SimpleQueue[_Task | None]] = []
         self._slow: set[str] = set()
+        self._closed = False
 
     async def run(self, kind: str, function: Callable[[], T]) -> T:
         """Run `function` in a thread. Cancelling leaves the thread to finish alone."""
@@ -62,7 +63,7 @@ class Threads:
                 self._slow.add(kind)
             else:
                 self._slow.discard(kind)
-        if len(self._idle) < _MAX_IDLE_WORKERS:
+        if len(self._idle) < _MAX_IDLE_WORKERS and not self._closed:
             self._idle.append(inbox)
         else:
             inbox.put(None)
@@ -79,6 +80,7 @@ class Threads:
                 anyio.from_thread.run_sync(function, token=self._loop)
 
     def close(self) -> None:
+        self._closed = True  # a follower's read may still be under way
         while self._idle:
             self._idle.pop().put(None)
 
