@@ -20,7 +20,7 @@ class End(NamedTuple):
     text: str | None = None
 
 
-def _command(draft: Draft, item: Input) -> tuple[str, str] | None:
+def command_of(draft: Draft, item: Input) -> tuple[str, str] | None:
     if item.kind == "undo":
         return UNDO, item.text
     if item.text.startswith("/") and draft.world.policy:
@@ -33,7 +33,7 @@ def _command(draft: Draft, item: Input) -> tuple[str, str] | None:
 def start_turn(draft: Draft) -> None:
     """Deliver the oldest input, and claim the turn's first step unless the budget is spent already."""
     item, policy = draft.state.inbox[0], draft.world.policy
-    command = _command(draft, item)
+    command = command_of(draft, item)
     draft.add(
         e.TurnStarted(draft.state.turns + 1, policy.budget)
         if policy
@@ -59,7 +59,7 @@ def start_step(draft: Draft) -> None:
 def _steers(draft: Draft) -> list[Input]:
     if not draft.state.inbox or open_turn(draft.state).kind != "prompt":
         return []
-    return [item for item in draft.state.inbox if item.mode == "steer" and not _command(draft, item)]
+    return [item for item in draft.state.inbox if item.mode == "steer" and not command_of(draft, item)]
 
 
 def claim(draft: Draft, *, recovery: bool = False, takeover: bool = False) -> None:

@@ -1,0 +1,25 @@
+import anyio
+import pytest
+
+from onceward.testing.conformance import CASES, DRIVERS, Driver, check_conformance
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_conforms(driver, case):
+    check_conformance(DRIVERS[driver], case, seconds=20)
+
+
+def test_a_driver_that_skips_its_calls_fails():
+    async def drive(session):
+        while True:
+            if result := (await session.seal_step(await session.run_model_call())).result:
+                return result
+
+    with pytest.raises(AssertionError, match=r"a_tool_round_trip.*the effects"):
+        check_conformance(Driver(drive))
+
+
+def test_a_driver_that_hangs_fails():
+    with pytest.raises(AssertionError, match="TimeoutError"):
+        check_conformance(Driver(lambda session: anyio.sleep_forever()), seconds=0.05)
