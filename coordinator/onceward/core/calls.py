@@ -39,15 +39,15 @@ def advance(draft: Draft, only: str | None = None) -> None:
     """Move each call of the open step, or `only` one, as far as it can go now."""
     if halted(draft.state):
         return wind_down(draft, "the turn was stopped")
-    running = 0
+    running = 0  # a dead dispatcher's call takes no room, or one asked before it would wait for ever
     for call in open_step(draft.state).calls.values():
-        running += call.phase == "running"
+        running += is_running(draft, call)
     ahead: list[Call] = []  # unsettled calls that were asked earlier
     for call in open_step(draft.state).calls.values():
         if call.phase == "settled":
             continue
         if only in (None, call.id) and not draft.busy(call.id):
-            running -= call.phase == "running"
+            running -= is_running(draft, call)
             if _is_due(draft, call) and _has_room(draft, call, ahead, running):
                 admit(draft, _latest(draft, call))
             call = _latest(draft, call)
@@ -86,6 +86,10 @@ def dispatcher_alive(draft: Draft, call: Call) -> bool:
     if call.dispatcher == draft.world.me:
         return draft.busy(call.id)
     return call.dispatcher is not None and draft.world.alive(call.dispatcher)
+
+
+def is_running(draft: Draft, call: Call) -> bool:
+    return call.phase == "running" and dispatcher_alive(draft, call)
 
 
 def recover(draft: Draft, call: Call, rule: Rule) -> bool:

@@ -94,8 +94,7 @@ def _capturing(draft: Draft) -> bool:
 
 
 def _running(draft: Draft, call_id: str) -> bool:
-    call = open_step(draft.state).calls[call_id]
-    return call.phase == "running" and calls.dispatcher_alive(draft, call)
+    return calls.is_running(draft, open_step(draft.state).calls[call_id])
 
 
 def _sealed(draft: Draft, number: int) -> bool:
