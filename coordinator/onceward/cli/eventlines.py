@@ -16,11 +16,11 @@ def line(record: Record, width: int | None) -> list[Part]:
     """`width` is the most characters of any one text."""
     style = _TYPE_STYLES.get(record.type.partition(".")[0], "dim")
     place = f"{record.seq:>4} {moment(record.at_ms, '%H:%M:%S')}  "
-    parts: list[Part] = [(place, "dim"), (f"{record.type:{_TYPE_COLUMNS}}", style)]
+    parts: list[Part] = []
     for part in _detail(record.event):
         if isinstance(part, tuple) or part:
             parts += [" ", part if isinstance(part, tuple) else one_line(part, width)]
-    return parts
+    return [(place, "dim"), (record.type.ljust(_TYPE_COLUMNS if parts else 0), style), *parts]
 
 
 def _detail(event: e.Event) -> list[Part]:

@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ import anyio
 import click
 
 from onceward import Agent, Coordinator, Session
+from onceward.cli import signals
 from onceward.cli.exits import Exit, Refusal
 from onceward.cli.terminal import Part, Stream
 from onceward.cli.text import inert
+from onceward.runtime.content import MAX_NAME_CHARS, checked_text
 from onceward.runtime.views import SessionInfo, Status
 from onceward_eventlog.reader import Reader
 
@@ -30,20 +32,32 @@ _ASKERS = """SELECT DISTINCT session FROM events
 class Invocation:
     def __init__(self, db: str, session: str | None, as_json: bool) -> None:
         self.db, self.named, self.as_json = db, session, as_json
+        if session is not None:
+            checked_text(session, "a session's name", MAX_NAME_CHARS)
         self.out, self.err = Stream(sys.stdout), Stream(sys.stderr)
         self.app_words = ["APP"]  # how to name the agent in a command that we suggest
         self.interactive = not as_json and self.err.is_terminal and bool(sys.stdin and sys.stdin.isatty())
+
+    def existing_db(self) -> str:
+        if not Path(self.db).expanduser().exists():
+            raise Refusal(
+                f"there is no database {self.db}; name one with --db, or start one with `onceward run`"
+            )
+        return self.db
 
     @asynccontextmanager
     async def open(
         self, agent: Agent | None = None, deps: object = None, *, create: bool = False
     ) -> AsyncIterator[Coordinator]:
-        if not create and not Path(self.db).expanduser().exists():
-            raise Refusal(
-                f"there is no database {self.db}; name one with --db, or start one with `onceward run`"
-            )
-        async with Coordinator(self.db, agent, deps=deps, create=create) as coordinator:
-            yield coordinator
+        path = self.db if create else self.existing_db()
+        with ExitStack() as until_closed:
+            async with Coordinator(path, agent, deps=deps, create=create) as coordinator:
+                try:
+                    yield coordinator
+                finally:
+                    if agent:
+                        notice = "Giving running tools a few seconds to finish. Ctrl-C leaves at once."
+                        until_closed.enter_context(signals.closing(lambda: self.note((notice, "dim"))))
 
     async def session(self, coordinator: Coordinator, *preferred: Sequence[Status]) -> Session:
         """The one named, or the latest in the first group of statuses that has any, or just the latest."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import click
 
 from onceward import LogError, OncewardError
-from onceward.cli import controls, demo, doctor, reading, report, turns, upkeep
+from onceward.cli import checks, controls, demo, doctor, reading, report, turns, upkeep
 from onceward.cli.exits import Exit, Refusal
 from onceward.cli.terminal import Stream
 from onceward_tools import describe
@@ -26,6 +26,7 @@ _SECTIONS = {
     "Look": [reading.sessions, reading.show, reading.log, reading.search, reading.diff, report.report],
     "Change history or files": [upkeep.fork, turns.compact, controls.exclude, turns.undo],
     "Look after the database": [doctor.doctor, upkeep.backup, upkeep.export, upkeep.import_, upkeep.delete],
+    "Check": [checks.verify, checks.replay],
 }
 
 

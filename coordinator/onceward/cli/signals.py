@@ -1,6 +1,7 @@
 """Ctrl-C is a stop, and SIGTERM a hand-off."""
 
 import asyncio
+import os
 import signal
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from onceward.cli.exits import Exit, Refusal
 
 T = TypeVar("T")
 _RETRY_STOP_SECONDS = 0.02
+_SLOW_CLOSE_SECONDS = 0.5
 
 
 @contextmanager
@@ -32,6 +34,17 @@ def at_a_prompt() -> Iterator[None]:
         _handling(signal.SIGTERM, lambda *_: _hand_off()),
     ):
         yield
+
+
+@contextmanager
+def closing(if_slow: Callable[[], object]) -> Iterator[None]:
+    """A hand-off cannot be cancelled. But the log is safe from any death, so Ctrl-C may end the process."""
+    timer = asyncio.get_running_loop().call_later(_SLOW_CLOSE_SECONDS, if_slow)
+    try:
+        with _handling(signal.SIGINT, lambda *_: os._exit(Exit.INTERRUPTED)):
+            yield
+    finally:
+        timer.cancel()
 
 
 def _hand_off() -> None:

@@ -1,9 +1,10 @@
 """The commands that run an agent."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import partial
 
 import attrs
@@ -51,7 +52,7 @@ async def run(
     APP is file.py:agent or module:agent. A PROMPT of - is read from stdin. Ctrl-C stops the turn.
     """
     if prompt is None:
-        if app.spec is None or app.model is None:
+        if app.spec is None or app.model is None or re.fullmatch(r"\S+\.py(:\w+)?", app.spec):
             raise Refusal('give an agent and a prompt, as in: onceward run app.py:agent "Hello"', Exit.USAGE)
         prompt, app = app.spec, attrs.evolve(app, spec=None)
     if input_id is not None and cli.named is None:
@@ -118,7 +119,7 @@ def _next_line(cli: Invocation) -> str:
     with suppress(EOFError):
         while True:
             try:
-                if line := driving.ask(cli, ("\n> " if cli.interactive else "", "cyan")):
+                if line := _read_line(cli).strip():
                     return line
             except KeyboardInterrupt:
                 if not cli.interactive:
@@ -126,6 +127,16 @@ def _next_line(cli: Invocation) -> str:
     if cli.interactive:
         cli.err.line()
     return ""
+
+
+def _read_line(cli: Invocation) -> str:
+    if not cli.interactive:
+        return driving.ask(cli)
+    with suppress(ImportError):  # Windows has none, and its console edits lines itself
+        import readline  # noqa: F401  (it gives `input` editing and history)
+    cli.err.line()
+    with signals.at_a_prompt(), redirect_stdout(sys.__stdout__):  # only there does `input` use readline
+        return input("> ")
 
 
 def _worst(results: list[TurnResult]) -> Exit:

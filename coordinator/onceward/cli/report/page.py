@@ -155,7 +155,8 @@ def _row(row: Row, percent: Callable[[Time], float]) -> str:
     body = "".join(f"<dt>{label}</dt><dd>{_text(text)}</dd>" for label, text in texts.items())
     anchor = f' id="{row.anchor}"' if row.anchor else ""
     return (
-        f'<details class="row"><summary>{_label(row)}<span class="track">{"".join(map(bar, row.spans))}</span>'
+        f'<details class="row"><summary>{_label(row)}'
+        f'<span class="track">{"".join(map(bar, row.spans))}</span>'
         f"<span>{_badge(row.status)}{times}</span><time>{took}</time></summary>"
         f"<dl{anchor}>{body}</dl></details>"
     )
