@@ -16,6 +16,9 @@ def send(draft: Draft, item: e.InputAdmitted, blobs: Mapping[str, bytes], new_ke
     for queued in draft.state.inbox:
         if queued.id == item.id:
             return queued.seq
+    for back, event in enumerate(reversed(draft.events)):  # it may have come and gone within this draft
+        if isinstance(event, e.InputAdmitted) and event.id == item.id:
+            return draft.state.seq - back
     if not draft.state.seq:
         draft.add(e.SessionCreated(new_key))
     draft.add(item)
