@@ -101,6 +101,14 @@ def test_the_demo_pays_once_and_leaves_nothing(onceward, folder, monkeypatch):
     assert set(folder.rglob("*")) == before
 
 
+@posix
+def test_a_soak_that_finds_nothing_leaves_nothing(onceward, folder, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    done = onceward("soak", "--kills", "3", "--json")
+    assert (done.code, done.json["problems"]) == (0, []) and done.json["kills"] >= 3
+    assert list(folder.glob("*soak*")) == []
+
+
 def test_json_output_loads_nothing_heavy(onceward):
     onceward("send", "hi", "--session", "s")
     program = """import sys

@@ -33,7 +33,7 @@ def needs(cli: Invocation, view: View) -> list[Need]:
         for approval in view.approvals
     ]
     for call in view.unknown:
-        what = f"{call.name} {one_line(call.arguments, 100)} may or may not have run. Find out, then say:"
+        what = f"{call.name} {one_line(call.arguments, 100)} may have run. Say if it did:"
         commands = [suggest("resolve", call.call_id, outcome) for outcome in ("ok", "cancelled")]
         found.append(Need("unknown", what, commands))
     resume = suggest("resume", *cli.app_words)

@@ -1,9 +1,16 @@
 """The commands that wrap `onceward.testing`."""
 
+from typing import TYPE_CHECKING
+
+import click
+
 from onceward.cli.apps import App, app_argument, app_options
 from onceward.cli.exits import Exit
 from onceward.cli.invocation import Invocation, command
 from onceward.cli.text import count
+
+if TYPE_CHECKING:
+    from onceward.testing import Replay, SoakReport
 
 
 @command(session=None)
@@ -37,6 +44,39 @@ async def replay(cli: Invocation, app: App) -> Exit:
         async with cli.open() as coordinator:
             session = await cli.session(coordinator)
         found = replay(cli.db, session.name, agent)
+    return _verdict(cli, found)
+
+
+@command(session=None, db=False)
+@click.argument("folder", type=click.Path(file_okay=False), required=False)
+@click.option("--kills", metavar="N", default=100, show_default=True, help="How many processes to kill.")
+@click.option("--processes", metavar="N", default=3, show_default=True, help="How many run at once.")
+@click.option(
+    "--seed", metavar="N", default=0, show_default=True, help="Fixes the choices, but not the timing."
+)
+def soak(cli: Invocation, folder: str | None, kills: int, processes: int, seed: int) -> Exit:
+    """Kill and pause real processes on one file, and count the effects.
+
+    The database and the ledger stay in FOLDER. Without one, they are kept only if there is a violation.
+    """
+    import shutil
+    import tempfile
+
+    from onceward.testing.soak import soak
+
+    place, report = folder or tempfile.mkdtemp(prefix="onceward-soak-"), None
+    try:
+        with cli.err.progress("Killing") as on_progress:
+            report = soak(place, kills=kills, processes=processes, seed=seed, on_progress=on_progress)
+    finally:
+        if report and not report.ok:
+            cli.err.line(f"The database and the ledger are in {place}.")
+        elif not folder:
+            shutil.rmtree(place, ignore_errors=True)
+    return _verdict(cli, report)
+
+
+def _verdict(cli: Invocation, found: "Replay | SoakReport") -> Exit:
     if cli.as_json:
         cli.out.json(found.to_dict())
     else:

@@ -101,6 +101,8 @@ async def stop(cli: Invocation) -> None:
         session = await cli.session(coordinator)
         stopped = await session.stop()
         words = f"Stopped session {session.name}." if stopped else f"Session {session.name} has no open turn."
+        if stopped and (await session.view(limit=1)).status == "running":
+            words = f"Session {session.name} will stop once its process, which may be suspended, sees this."
         cli.answer({"session": session.name, "stopped": stopped}, words)
         await driving.advise(cli, session)
 

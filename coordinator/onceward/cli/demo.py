@@ -13,9 +13,11 @@ from onceward.cli import eventlines
 from onceward.cli.exits import Exit, Refusal
 from onceward.cli.invocation import Invocation, command
 from onceward.cli.terminal import Part, Stream, status
+from onceward_eventlog import events as e
 
 _BEAT_SECONDS = 0.7  # at a terminal, so that the story can be followed
-_LINE_START_COLUMNS = 62  # what an event's line takes before its text
+_SHOWN = ("Input.Admitted", "Step.Claimed", "Model.", "Tool.", "Turn.Ended")
+_LINE_START_COLUMNS = 37  # what an event's line takes before its text
 
 
 class Story(Struct, frozen=True):
@@ -66,8 +68,15 @@ async def _play(folder: Path) -> Story:
     return Story(child.pid, found.status, found.cursor, events, result, ledger)
 
 
+def _matters(record: Record) -> bool:
+    match record.event:
+        case e.StepClaimed(recovery=False) | e.ModelReplied(text=""):
+            return False
+    return record.type.startswith(_SHOWN)
+
+
 async def _tell(out: Stream, story: Story) -> None:
-    width = max(shutil.get_terminal_size((110, 0)).columns - _LINE_START_COLUMNS, 16)
+    width = max(shutil.get_terminal_size((160, 0)).columns - _LINE_START_COLUMNS, 16)
 
     async def chapter(number: int, *title: Part) -> None:
         await anyio.sleep(_BEAT_SECONDS if out.is_terminal and number > 1 else 0)
@@ -75,15 +84,16 @@ async def _tell(out: Stream, story: Story) -> None:
         out.line((f"{number}. ", "bold"), *title)
 
     def show(records: list[Record]) -> None:
-        for record in records:
-            out.line(*eventlines.line(record, width))
+        for record in filter(_matters, records):
+            _, *parts = eventlines.line(record, width)
+            out.line((f"{record.seq:>5}  ", "dim"), *(part for part in parts if part[1] != "dim"))
 
-    await chapter(1, ("An agent takes a payment. ", "bold"), "Each event is on disk before its effect.")
+    await chapter(1, ("An agent takes a payment. ", "bold"), "From its log, synced before each effect:")
     show(story.events[: story.events_before_kill])
     await chapter(2, (f"Process {story.killed_pid} is killed inside the payment tool.", "red"))
     out.line("   The card is charged, but the tool never returned.")
     out.line("   The session is now ", status(story.status_after_kill), ".")
-    await chapter(3, ("Another process resumes. ", "bold"), "It does not run the tool again, or guess.")
+    await chapter(3, ("Another process resumes. ", "bold"), "It neither repeats the call nor guesses:")
     show(story.events[story.events_before_kill :])
     await chapter(4, ("The bank's ledger, ", "bold"), "which Onceward knows nothing of:")
     out.block("\n".join(story.ledger), "   │ ")

@@ -12,14 +12,15 @@ _TYPE_STYLES = {"Turn": "bold", "Input": "bold", "Model": "blue", "Tool": "cyan"
 _TYPE_COLUMNS = 19
 
 
-def line(record: Record, width: int | None) -> list[Part]:
+def line(record: Record, width: int | None) -> list[tuple[str, str]]:
     """`width` is the most characters of any one text."""
     style = _TYPE_STYLES.get(record.type.partition(".")[0], "dim")
     place = f"{record.seq:>4} {moment(record.at_ms, '%H:%M:%S')}  "
-    parts: list[Part] = []
+    parts = []
     for part in _detail(record.event):
         if isinstance(part, tuple) or part:
-            parts += [" ", part if isinstance(part, tuple) else one_line(part, width)]
+            text, tone = part if isinstance(part, tuple) else (one_line(part, width), "")
+            parts.append((f" {text}", tone))
     return [(place, "dim"), (record.type.ljust(_TYPE_COLUMNS if parts else 0), style), *parts]
 
 

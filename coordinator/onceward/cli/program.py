@@ -26,7 +26,7 @@ _SECTIONS = {
     "Look": [reading.sessions, reading.show, reading.log, reading.search, reading.diff, report.report],
     "Change history or files": [upkeep.fork, turns.compact, controls.exclude, turns.undo],
     "Look after the database": [doctor.doctor, upkeep.backup, upkeep.export, upkeep.import_, upkeep.delete],
-    "Check": [checks.verify, checks.replay],
+    "Check": [checks.verify, checks.replay, checks.soak],
 }
 
 

@@ -45,7 +45,7 @@ async def sessions(cli: Invocation, only: Status | None, limit: int, before: int
             str(info.turns),
             (str(info.unknown or ""), "magenta"),
             (moment(info.updated_ms, "%Y-%m-%d %H:%M"), "dim"),
-            one_line(info.title, 60),
+            one_line(info.title, 45),
         )
         for info in page
     ]

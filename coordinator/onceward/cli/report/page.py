@@ -13,6 +13,7 @@ START = '<!doctype html><html lang="en" data-onceward="report">'
 _STEPS_A_CHART = 50
 _OPEN_TURNS = 10
 _LISTED = 20
+_WHOLE_IN_A_HEADING = 70
 _PAUSE_SHARE = 0.15  # of a chart's work, for a pause of any length
 _LEGEND = (
     ("model", "model"),
@@ -71,7 +72,7 @@ def _notable(turns: list[Turn]) -> Iterator[str]:
         for turn in turns
         for step, rows in turn.steps.items()
         for row in rows
-        if row.notable or row.status == "waiting"
+        if row.notable or row.status in ("waiting", "abandoned")
     ]
     if not found:
         return
@@ -80,8 +81,9 @@ def _notable(turns: list[Turn]) -> Iterator[str]:
     yield '<h2>Worth a look</h2><ul class="card list">'
     for number, (turn, step, row) in enumerate(found[:_LISTED]):
         row.anchor = f"row-{number}"
+        why = "retried" if row.status == "ok" and len(row.spans) > 1 else row.status
         link = f'<a href="#{row.anchor}">Turn {turn}, step {step}</a>'
-        yield f"<li>{link}<span>{_badge(row.status)}</span>{_label(row)}</li>"
+        yield f"<li>{link}<span>{_badge(why)}</span>{_label(row)}</li>"
     if found[_LISTED:]:
         yield f'<li class="dim">and {len(found) - _LISTED:,} more</li>'
     yield "</ul>"
@@ -101,7 +103,8 @@ def _turn(turn: Turn, opened: bool) -> Iterator[str]:
     yield f'<details class="card turn"{" open" * opened}><summary>'
     yield _label(Row(f"Turn {turn.number}", turn.prompt))
     yield f'<span class="dim">{facts}</span>{_badge(turn.status)}</summary>'
-    yield from _said("Prompt", turn.prompt)
+    if len(turn.prompt) > _WHOLE_IN_A_HEADING:
+        yield from _said("Prompt", turn.prompt)
     steps = list(turn.steps.items())
     for start in range(0, len(steps), _STEPS_A_CHART):
         part = steps[start : start + _STEPS_A_CHART]
@@ -148,7 +151,8 @@ def _row(row: Row, percent: Callable[[Time], float]) -> str:
         left, right = percent(span.start), percent(span.end)
         return f'<i class="{_text(span.tone)}" style="left:{left:.1f}%;width:{right - left:.1f}%"></i>'
 
-    took = _length(row.spans[0].start, row.spans[-1].end) if row.spans else ""
+    timed = row.spans and row.spans[-1].tone not in ("unknown", "running", "waiting")
+    took = _length(row.spans[0].start, row.spans[-1].end) if timed else ""
     attempts = sum(span.tone != "waiting" for span in row.spans)
     times = f" &times;{attempts}" * (attempts > 1)
     texts = row.texts or {"note": row.preview}

@@ -15,6 +15,7 @@ from onceward_tools import describe
 _PAGE_CHARS = 6_000_000
 _LEAST_CHARS, _MOST_CHARS = 200, 50_000
 _TURNS_WITH_DIFFS = 50
+_LEAST_PAUSE_MS = 100
 
 
 class Time(NamedTuple):
@@ -105,7 +106,7 @@ class _Builder:
         if self._owned and not died:
             self._now = Time(at_ms, now.work_ms + max(at_ms - now.at_ms, 0), now.pauses)
         else:
-            self._now = Time(at_ms, now.work_ms, now.pauses + (died or at_ms != now.at_ms))
+            self._now = Time(at_ms, now.work_ms, now.pauses + (died or at_ms - now.at_ms > _LEAST_PAUSE_MS))
 
     def _clip(self, text: str) -> str:
         return clip(text, self._text_chars)
@@ -209,7 +210,6 @@ class _Builder:
                 self._calls[event.call].texts["approval"] += f", and {answer}" + " always" * event.always
             case e.ToolAdmitted():
                 self._begin(event.call, "running")
-                self._calls[event.call].notable |= event.attempt > 1
             case e.ToolFailed():
                 self._close(event.call, "error")
                 row = self._calls[event.call]
@@ -221,7 +221,7 @@ class _Builder:
                 self._close(event.call, event.outcome if running else None)
                 row = self._calls[event.call]
                 row.status = event.outcome
-                row.notable |= event.outcome != "ok"
+                row.notable = event.outcome != "ok" or sum(it.tone != "waiting" for it in row.spans) > 1
                 row.texts["result" if isinstance(event, e.ToolSettled) else "resolved"] = self._clip(
                     event.text
                 )
