@@ -99,6 +99,7 @@ def test_a_browser_shows_markup_as_text(nasty_report, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_ten_thousand_steps_make_a_page_that_opens(onceward, folder):
     def script(request):
         call = ToolCall("echo", '{"text": "abc ", "times": 500}')

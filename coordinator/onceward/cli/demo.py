@@ -70,7 +70,7 @@ async def _play(folder: Path) -> Story:
 
 def _matters(record: Record) -> bool:
     match record.event:
-        case e.StepClaimed(recovery=False) | e.ModelReplied(text=""):
+        case e.StepClaimed(recovery=False) | e.ModelReplied(text="") | e.ToolAbandoned():
             return False
     return record.type.startswith(_SHOWN)
 
@@ -85,8 +85,8 @@ async def _tell(out: Stream, story: Story) -> None:
 
     def show(records: list[Record]) -> None:
         for record in filter(_matters, records):
-            _, *parts = eventlines.line(record, width)
-            out.line((f"{record.seq:>5}  ", "dim"), *(part for part in parts if part[1] != "dim"))
+            _, kind, *details = eventlines.line(record, width)
+            out.line((f"{record.seq:>5}  ", "dim"), kind, *(part for part in details if part[1] != "dim"))
 
     await chapter(1, ("An agent takes a payment. ", "bold"), "From its log, synced before each effect:")
     show(story.events[: story.events_before_kill])
