@@ -6,6 +6,7 @@ import inspect
 import os
 import queue
 import signal
+import subprocess
 import sys
 import threading
 
@@ -23,7 +24,7 @@ from onceward import (
     ToolContext,
     tool,
 )
-from tests.embedding.agents import calling, child
+from tests.embedding.agents import ROOT, calling, child
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or fork")
 
@@ -304,6 +305,33 @@ def test_at_exit_a_running_tool_finishes_and_the_turn_is_handed_off(db):
     with BlockingCoordinator(db) as coordinator:
         view = coordinator.session("s").view()
         assert view.status != "abandoned" and view.calls[0].result == "finished"
+
+
+def test_at_exit_a_tool_that_never_returns_is_left_behind(db):
+    code = """
+        import threading
+        started = threading.Event()
+
+        @tool
+        def stuck() -> None:
+            started.set()
+            threading.Event().wait()
+
+        BlockingCoordinator(db, calling(stuck), grace_seconds=0).session("s").send("Hi")
+        started.wait()
+    """
+    with child(code, db) as process:
+        assert (process.communicate(), process.returncode) == (("", ""), 0)
+    with BlockingCoordinator(db) as coordinator:
+        assert coordinator.session("s").view().status == "ready"
+
+
+@pytest.mark.slow
+def test_a_type_checker_sees_through_the_forwarding(tmp_path):
+    pytest.importorskip("mypy")
+    command = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path, "tests/embedding/types_only.py"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 @posix
