@@ -7,7 +7,7 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
@@ -42,7 +42,7 @@ class Portal:
         self._pid = os.getpid()
         self._lock = threading.RLock()  # reentrant, since a finalizer or a signal handler may submit
         self._accepting = False
-        self._calls: dict[Future[Any], asyncio.Task[None] | None] = {}
+        self._calls: dict[Future[Any], asyncio.Task[Any] | None] = {}
         self._opened: Future[None] = _Answer(self)
         self._closed: Future[None] = _Answer(self)
         self._closed.set_running_or_notify_cancel()
@@ -68,7 +68,7 @@ class Portal:
                 " callback) would wait for ever; use its .future(...) form, and do not block on that"
             )
 
-    def submit(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
+    def submit(self, function: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         """Start `function` on the loop, without waiting for anything."""
         answer: Future[T] = _Answer(self)
         if os.getpid() != self._pid:
@@ -124,28 +124,25 @@ class Portal:
         with self._lock:
             self._accepting = False
 
-    def _start(self, function: Callable[[], Awaitable[T]], answer: Future[T]) -> None:
-        task = self._calls[answer] = self._loop.create_task(_perform(function, answer))
-        task.add_done_callback(lambda _: self._calls.pop(answer))
+    def _start(self, function: Callable[[], Coroutine[Any, Any, T]], answer: Future[T]) -> None:
+        task = self._calls[answer] = self._loop.create_task(function())
+        task.add_done_callback(partial(self._finish, answer))
         answer.add_done_callback(partial(self._withdraw, task))
 
-    def _withdraw(self, task: asyncio.Task[None], answer: Future[Any]) -> None:
+    def _finish(self, answer: Future[T], task: asyncio.Task[T]) -> None:
+        del self._calls[answer]
+        if task.cancelled():
+            _settle(answer.set_exception, CoordinatorClosed("the coordinator's event loop is shutting down"))
+        elif error := task.exception():
+            _settle(answer.set_exception, error)
+        else:
+            _settle(answer.set_result, task.result())
+
+    def _withdraw(self, task: asyncio.Task[T], answer: Future[T]) -> None:
         if answer.cancelled():
             answer.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would never hear of it
             with suppress(RuntimeError):  # the loop has ended
                 self._loop.call_soon_threadsafe(task.cancel)
-
-
-async def _perform(function: Callable[[], Awaitable[T]], answer: Future[T]) -> None:
-    try:
-        value = await function()
-    except Exception as error:
-        _settle(answer.set_exception, error)
-    except BaseException:
-        _settle(answer.set_exception, CoordinatorClosed("the coordinator's event loop is shutting down"))
-        raise
-    else:
-        _settle(answer.set_result, value)
 
 
 def _settle(setter: Callable[[T], None], value: T) -> None:
