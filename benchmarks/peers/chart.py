@@ -6,8 +6,8 @@ from peers.results import Result, Score, figure
 from peers.table import amount, name
 
 CHARTED = ("one", "eight", "many", "slow-many", "start", "resume", "disk", "syncs-one")
-MARGIN, GUTTER, PANEL_WIDTH, BAR_WIDTH = 24, 36, 440, 330
-HEADING_HEIGHT, BAR_PITCH = 46, 34
+MARGIN, GUTTER, PANEL_WIDTH, BAR_WIDTH = 24, 36, 440, 275
+HEADING_HEIGHT, BAR_PITCH = 46, 36
 # The chart has a background of its own, because a page's theme need not be the one that the browser reports.
 STYLE = """
 text { font: 12px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill: #59636e }
