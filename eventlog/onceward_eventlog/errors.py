@@ -6,7 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-class LogError(Exception):
+class OncewardError(Exception):
+    """The base of every error of our own."""
+
+
+class LogError(OncewardError):
     """The database could not be read or written."""
 
 

@@ -206,6 +206,9 @@ class ApprovalRequested(Event):
     reason: GateReason = "policy"
     repeats: tuple[str, ...] = ()  # the calls of unknown outcome that this one would repeat
 
+    def event_id(self) -> str:
+        return f"{self.call}/requested"
+
 
 @frozen
 class ApprovalDecided(Event):
@@ -289,7 +292,7 @@ class ToolResolved(Event):
     images: tuple[ImageRef, ...] = ()
 
     def event_id(self) -> str:
-        return f"{self.call}/resolved"
+        return f"{self.call}/{'late' if self.late else 'resolved'}"
 
 
 @frozen

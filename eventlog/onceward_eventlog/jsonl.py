@@ -47,7 +47,8 @@ class Copy(Struct, frozen=True):
 
 
 def write(reader: Reader, session: str, target: Path) -> None:
-    with new_file(target) as draft, draft.open("wb") as file, reader.snapshot():
+    """Call it inside `reader.snapshot()`."""
+    with new_file(target) as draft, draft.open("wb") as file:
         file.writelines(msgspec.json.encode(line) + b"\n" for line in _lines(reader, session))
         file.flush()
         os.fsync(file.fileno())  # its owner may delete the session next

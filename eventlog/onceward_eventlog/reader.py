@@ -124,10 +124,17 @@ class Reader:
         return next((bytes(state) for (state,) in self.query(sql, stream)), None)
 
     def sessions(
-        self, *, phases: Sequence[str] = (), before: int | None = None, limit: int = 100
+        self,
+        *,
+        name: str | None = None,
+        phases: Sequence[str] = (),
+        before: int | None = None,
+        limit: int = 100,
     ) -> list[Listed]:
         """A page of sessions, the latest to change first."""
         chosen = f"AND phase IN ({','.join('?' * len(phases))})" if phases else ""
+        if name is not None:
+            chosen, phases = f"{chosen} AND name = ?", [*phases, name]
         sql = f"""SELECT name, s.position, at_ms, seq, phase, owner, turns, unknown, title FROM sessions s
                   JOIN log ON stream = s.id AND seq = (SELECT max(seq) FROM log WHERE stream = s.id)
                   WHERE s.position < ? {chosen} ORDER BY s.position DESC LIMIT ?"""

@@ -16,7 +16,8 @@ from onceward_eventlog.errors import typed, typed_errors
 from onceward_eventlog.events import Event, StepClaimed, TurnStarted
 from onceward_eventlog.values import Summary
 
-_CHECKPOINT_EVENTS = 1500
+_CHECKPOINT_EVENTS = 750
+_COMMITS_BEFORE_RESERVING = 8
 _CHECKPOINT_BYTES = 4 << 20
 _WAL_KEPT_BYTES = 8 << 20
 _COLUMNS = 9
@@ -46,7 +47,7 @@ class Stored(Struct, frozen=True):
 
 
 class Refused(Struct, frozen=True):
-    reason: Literal["behind", "fenced", "duplicate"]
+    reason: Literal["behind", "fenced", "duplicate", "unstorable"]
     event_id: str | None = None  # for a duplicate, with the `seq` of the first
     seq: int = 0
 
@@ -60,6 +61,8 @@ def _insert(rows: int) -> str:
 class Writer:
     """A connection that writes. Use it from one thread at a time."""
 
+    reserved_bytes = 2 << 20  # about what the WAL reaches between checkpoints
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with typed_errors(path):
@@ -67,7 +70,7 @@ class Writer:
             self.connection.execute(f"PRAGMA journal_size_limit={_WAL_KEPT_BYTES}")
             self.connection.execute("PRAGMA temp_store=MEMORY")
             self._checkpointer = connect(path, busy_seconds=0)
-        self._unmoved_bytes = 0
+        self._unmoved_bytes = self._commits = 0
 
     def close(self) -> None:
         self._checkpointer.close()
@@ -92,8 +95,11 @@ class Writer:
             raise typed(error, self.path) from error
         finally:
             roll_back(connection)
+        self._commits += 1
         if self._unmoved_bytes >= _CHECKPOINT_BYTES:
             self.checkpoint()
+        elif self._commits == _COMMITS_BEFORE_RESERVING:
+            self._reserve()
         return answers
 
     def put(self, append: Append) -> Stored | Refused:
@@ -102,6 +108,10 @@ class Writer:
         [(stream, seq, turn, token)] = execute(_HEAD, (append.session,)).fetchall() or [(0, 0, 0, 0)]
         if refusal := judge(append, stream, seq, token):
             return refusal
+        try:
+            encoded = [codec.encode(event) for event in append.events]
+        except (TypeError, ValueError):  # it must not cost the others their commit
+            return Refused("unstorable")
 
         # One statement is all or nothing by itself, so the usual append needs no savepoint.
         guarded = not stream or len(append.events) > _ROWS_A_STATEMENT
@@ -110,7 +120,7 @@ class Writer:
         if not stream:
             stream = execute("INSERT INTO sessions (name) VALUES (?)", (append.session,)).lastrowid or 0
         try:
-            position = self._insert_events(append, stream, turn, token)
+            position = self._insert_events(append, encoded, stream, turn, token)
         except sqlite3.IntegrityError:
             if guarded:
                 execute("ROLLBACK TO append")
@@ -136,17 +146,16 @@ class Writer:
             self._unmoved_bytes = _CHECKPOINT_BYTES
         return Stored(stream, position)
 
-    def _insert_events(self, append: Append, stream: int, turn: int, token: int) -> int:
+    def _insert_events(self, append: Append, encoded: list[str], stream: int, turn: int, token: int) -> int:
         seq, now_ms, times = append.after, time.time_ns() // 1_000_000, append.times_ms
         values: list[object] = []
-        for event in append.events:
+        for event, data in zip(append.events, encoded, strict=True):
             if type(event) is StepClaimed:
                 token = event.token
             elif type(event) is TurnStarted:
                 turn = event.turn
             at_ms = times[seq - append.after] if times and seq - append.after < len(times) else now_ms
             seq += 1
-            data = codec.encode(event)
             self._unmoved_bytes += len(data)
             values += (stream, seq, turn, token, at_ms, event.event_id(), event.type, event.version, data)
         for start in range(0, len(values), _ROWS_A_STATEMENT * _COLUMNS):
@@ -160,6 +169,24 @@ class Writer:
             for event_id, seq in self.connection.execute(query, (stream, event.event_id())).fetchall():
                 return Refused("duplicate", event_id, seq)
         return Refused("duplicate")  # within the append itself
+
+    def _reserve(self) -> None:
+        """Grow the WAL in one go, as a sync that must also record a longer file takes twice the time.
+
+        Padding that overflows a tiny cache is written to the WAL, and rolling back leaves the room.
+        """
+        connection = self.connection
+        with suppress(sqlite3.Error, OSError):
+            if Path(f"{self.path}-wal").stat().st_size < self.reserved_bytes:
+                try:
+                    connection.execute("PRAGMA cache_size=10")
+                    connection.execute("BEGIN IMMEDIATE")
+                    connection.execute(
+                        "INSERT INTO checkpoints VALUES (0, 0, zeroblob(?))", (self.reserved_bytes,)
+                    )
+                finally:
+                    roll_back(connection)
+                    connection.execute("PRAGMA cache_size=-2000")
 
     def checkpoint(self, *, shrink: bool = False) -> None:
         """Move the WAL into the database, so that it can be reused.

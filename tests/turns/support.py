@@ -72,6 +72,7 @@ async def until(session, type, count=1):
     async for record in session.events():
         count -= record.type == type
         if not count:
+            await session.view()  # by now, whatever the event permits has started
             return record.event
 
 

@@ -96,8 +96,9 @@ async def test_a_checkpoint_spares_the_replay_and_is_disposable(db, monkeypatch)
         await session.run("go")
     async with opened(db, agent_of(lambda request: asks("gated"), gated, budget=Budget(steps=9))) as session:
         await session.run("wait")
-        for number in range(400):
-            await session.send(f"queued {number}")
+        await session.send("queued")
+        for _ in range(200):
+            await session.withdraw((await session.send("dropped")).id)
         expected = await session.view()
 
     folded, fold = [], loading.fold

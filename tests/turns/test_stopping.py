@@ -59,7 +59,7 @@ async def test_a_stop_cuts_a_backoff(db):
 
 @pytest.mark.parametrize("from_elsewhere", [False, True])
 async def test_a_stop_closes_each_call_with_its_truthful_outcome(db, from_elsewhere, monkeypatch):
-    monkeypatch.setattr("onceward.runtime.live.STOP_GRACE_SECONDS", 0.3)  # for a machine under load
+    monkeypatch.setattr("onceward.runtime.crew.STOP_GRACE_SECONDS", 0.3)  # for a machine under load
     release, started = threading.Event(), threading.Barrier(3)
 
     @tool

@@ -12,6 +12,7 @@ from onceward_eventlog import events as e
 from onceward_eventlog.values import ImageRef, Outcome
 
 MAY_HAVE_RUN = "It may or may not have taken effect. Check before you repeat it."
+DECLINED_SIBLING = "the user declined another call and so ended the turn"
 UNRECORDED = f"The call started, but its result was never recorded. {MAY_HAVE_RUN}"
 
 
@@ -41,7 +42,7 @@ def advance(draft: Draft, only: str | None = None) -> None:
         return wind_down(draft, "the turn was stopped")
     running = 0  # a dead dispatcher's call takes no room, or one asked before it would wait for ever
     for call in open_step(draft.state).calls.values():
-        running += is_running(draft, call)
+        running += is_running(draft, call) or draft.busy(call.id)
     ahead: list[Call] = []  # unsettled calls that were asked earlier
     for call in open_step(draft.state).calls.values():
         if call.phase == "settled":
@@ -73,6 +74,9 @@ def _is_due(draft: Draft, call: Call) -> bool:
         if rule.idempotent and not rule.invalid:
             return draft.reached(call.retry_at_ms)
         _close(draft, call, "")
+        return False
+    if call.phase == "asked" and open_step(draft.state).declined:  # it may count on what was declined
+        _close(draft, call, DECLINED_SIBLING)
         return False
     if rule.invalid:
         if call.phase == "gated":
@@ -181,10 +185,10 @@ def wind_down(draft: Draft, why: str) -> None:
         _close(draft, call, why)
 
 
-def withdraw_gated(draft: Draft, why: str) -> None:
+def withdraw_gated(draft: Draft) -> None:
     for call in open_step(draft.state).calls.values():
         if call.phase == "gated":
-            _close(draft, call, why)
+            _close(draft, call, DECLINED_SIBLING)
 
 
 def _close(draft: Draft, call: Call, why: str) -> None:
@@ -196,6 +200,13 @@ def _close(draft: Draft, call: Call, why: str) -> None:
         if call.phase == "gated":
             draft.add(e.ApprovalWithdrawn(call.id))
         settle(draft, call, "cancelled", f"The call did not run: {why}.")
+
+
+def abandon(draft: Draft, dispatched: Call) -> None:
+    """Leave a dispatch that may go on after its dispatcher has gone."""
+    call = draft.state.step.calls.get(dispatched.id) if draft.state.step else None
+    if call and call.attempt == dispatched.attempt and call.phase == "running":
+        draft.add(e.ToolAbandoned(call.id, ousted=True))
 
 
 def record(draft: Draft, dispatched: Call, result: Result) -> None:
@@ -212,10 +223,12 @@ def record(draft: Draft, dispatched: Call, result: Result) -> None:
             draft.add(event)
         worked_ms = draft.world.worked_ms
         draft.add(e.ToolSettled(call.id, result.outcome, result.text, worked_ms, result.blob, result.images))
-    elif result.outcome != "unknown" and any(old.id == dispatched.id for old in state.unknown):
+    elif result.outcome != "unknown" and any(
+        old.id == dispatched.id for old in state.unknown + state.vouched
+    ):
         draft.add(
             e.ToolResolved(dispatched.id, result.outcome, result.text, True, result.blob, result.images)
         )
     else:
-        return  # recorded already, or a later dispatch or a person has spoken for the call
+        return  # recorded already, or a later dispatch or a hook has spoken for the call
     draft.blobs.update(result.blobs)

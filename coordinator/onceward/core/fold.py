@@ -13,6 +13,7 @@ from onceward_eventlog import events as e
 from onceward_eventlog.values import Usage
 
 MAX_RECOVERIES = 3
+_MAX_VOUCHED = 64
 
 # The life cycle of a call: the phases in which each event may come, and the phase that it leads to.
 # Nothing leads from `running` to `running`, or out of `settled`.
@@ -344,10 +345,15 @@ def _settled(state: State, event: e.ToolSettled) -> State:
 
 @_handles
 def _resolved(state: State, event: e.ToolResolved) -> State:
-    call = next((call for call in state.unknown if call.id == event.call), None)
+    doubted = state.unknown + state.vouched if event.late else state.unknown
+    call = next((call for call in doubted if call.id == event.call), None)
     if call is None or event.outcome == "unknown":
         raise ImpossibleEvent("only an unknown call is resolved, and to something known")
-    state = replace(state, unknown=tuple(other for other in state.unknown if other is not call))
+    vouched = (
+        tuple(other for other in state.vouched if other is not call) if event.late else (*state.vouched, call)
+    )
+    unknown = tuple(other for other in state.unknown if other is not call)
+    state = replace(state, unknown=unknown, vouched=vouched[-_MAX_VOUCHED:])
     if state.step and call.id in state.step.calls:  # the model has not been told "unknown" yet
         call = replace(state.step.calls[call.id], result=telling.result(state, call, event))
         return _step(state, calls={**state.step.calls, call.id: call})

@@ -10,6 +10,7 @@ from onceward.core.draft import ASK, Draft
 from onceward.core.state import Step, halted, open_step, open_turn
 
 FOLLOWING = 0
+NEXT_TURN = -1
 
 
 class Wish(Struct, frozen=True):
@@ -19,34 +20,46 @@ class Wish(Struct, frozen=True):
     ousts: str | None = None  # take the step from this owner, dead or alive
     unholds: bool = False  # start input that a stop left queued
 
+    def __or__(self, other: "Wish") -> "Wish":
+        return Wish(self.resumes or other.resumes, self.ousts or other.ousts, self.unholds or other.unholds)
+
 
 def drive(draft: Draft, token: int, wish: Wish) -> int | None:
-    """Go as far as is possible now. Return the token to go on with, FOLLOWING, or None when done."""
+    """Go as far as is possible. Return the token to go on with, FOLLOWING, NEXT_TURN, or None when done.
+
+    It never goes from one turn into the next, which may run under another policy.
+    """
     world = draft.world
-    unholds = wish.unholds and draft.state.turn is None
-    while True:
-        state, step = draft.state, draft.state.step
-        if state.turn is None:
-            if not state.inbox or (state.held and not unholds) or world.closing or not world.policy:
-                return None
-            steps.start_turn(draft)
-        elif step and step.owner and token and draft.holds(token):
+    if draft.state.turn is None:
+        if not _has_input(draft, wish.unholds) or not world.policy:
+            return None
+        steps.start_turn(draft, world.policy)
+        token = draft.state.token if draft.state.step else token
+    while turn := draft.state.turn:
+        step = draft.state.step
+        may_take = token or wish.resumes or turn.stop or (step and step.declined)
+        if step and step.owner and token and draft.holds(token):
             if not _work(draft):
                 return token if open_step(draft.state).owner else None
             steps.seal(draft)
             continue
-        elif world.closing or not (token or wish.resumes or state.turn.stop) or (step and step.parked):
+        if world.closing or not may_take or (step and step.parked):
             return None
-        elif step and _owned_elsewhere(draft, step) and step.owner != wish.ousts:
+        if step and _owned_elsewhere(draft, step) and step.owner != wish.ousts:
             return FOLLOWING  # elapsed time never permits a takeover: the owner may be a sleeping laptop
-        elif not (world.policy or state.turn.stop):
+        if not (world.policy or turn.stop):
             return None
-        elif step is None:
+        if step is None:
             steps.start_step(draft)
         else:
             takeover = _owned_elsewhere(draft, step)
             steps.claim(draft, recovery=step.owner is not None and not takeover, takeover=takeover)
-        token, unholds = draft.state.token if draft.state.step else token, False
+        token = draft.state.token if draft.state.step else token
+    return NEXT_TURN if _has_input(draft, unholds=False) else None
+
+
+def _has_input(draft: Draft, unholds: bool) -> bool:
+    return bool(draft.state.inbox) and (unholds or not draft.state.held) and not draft.world.closing
 
 
 def _owned_elsewhere(draft: Draft, step: Step) -> bool:
@@ -71,7 +84,7 @@ def _work(draft: Draft) -> bool:
             steps.release(draft)
         elif waits_for_a_person(draft):
             if open_step(draft.state).declined:
-                calls.withdraw_gated(draft, "the user declined another call and so ended the turn")
+                calls.withdraw_gated(draft)
                 return _work(draft)
             steps.release(draft, waiting=True)
     return False

@@ -34,8 +34,8 @@ def model_call(draft: Draft, operation: Operation) -> Operation:
     if not operation.claimed:
         if state.step is None and state.turn:
             steps.start_step(draft)
-        elif state.step is None and state.inbox and not state.held:
-            steps.start_turn(draft)
+        elif state.step is None and state.inbox and not state.held and draft.world.policy:
+            steps.start_turn(draft, draft.world.policy)
         elif state.step and not state.step.answered:  # a reply in the log is never requested again
             owner = state.step.owner
             died = owner is not None and owner != draft.world.me and not draft.world.alive(owner)

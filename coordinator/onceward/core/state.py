@@ -106,6 +106,7 @@ class State(Struct, frozen=True):
     stable_from: int = 0
     unseen_tokens: int = 0  # what the provider counts in a request beyond our estimate of its messages
     unknown: tuple[Call, ...] = ()  # unresolved; `gate` is "repeat" while asking again needs approval
+    vouched: tuple[Call, ...] = ()  # lately resolved by a person; the tool itself may yet say otherwise
     allowed: tuple[str, ...] = ()  # tools approved for the whole session
     usage: Usage = Usage()
     worked_ms: int = 0

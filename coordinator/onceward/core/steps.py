@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from onceward.core import calls
-from onceward.core.draft import CAPTURE, Capture, Draft
+from onceward.core.draft import CAPTURE, Capture, Draft, Policy
 from onceward.core.state import Input, State, Step, open_step, open_turn
 from onceward_eventlog import events as e
 from onceward_eventlog.values import Ending
@@ -30,15 +30,11 @@ def command_of(draft: Draft, item: Input) -> tuple[str, str] | None:
     return None
 
 
-def start_turn(draft: Draft) -> None:
+def start_turn(draft: Draft, policy: Policy) -> None:
     """Deliver the oldest input, and claim the turn's first step unless the budget is spent already."""
-    item, policy = draft.state.inbox[0], draft.world.policy
+    item = draft.state.inbox[0]
     command = command_of(draft, item)
-    draft.add(
-        e.TurnStarted(draft.state.turns + 1, policy.budget)
-        if policy
-        else e.TurnStarted(draft.state.turns + 1)
-    )
+    draft.add(e.TurnStarted(draft.state.turns + 1, policy.budget))
     draft.add(e.InputDelivered(item.id, as_command=command is not None))
     if command:
         claim(draft)
@@ -90,6 +86,8 @@ def capture_changes(draft: Draft) -> bool:
         return True
     if any(call.writes and call.phase in ("running", "orphaned") for call in step.calls.values()):
         return False
+    if draft.world.closing and CAPTURE in draft.done:
+        return False  # the close cut it short; whoever resumes takes it
     if policy is None:
         draft.add(
             e.WorkspaceCaptured(after=True, skipped="the step was closed by a process without the agent")

@@ -79,7 +79,7 @@ class Agent:
         derive(self, "commands_by_name", _by_name(self.commands, Command, "command"))
         specs = tuple(ToolSpec(t.name, clean(t.description), t.schema) for t in self.tools_by_name.values())
         policy = Policy(
-            SessionConfigured(self.model.name, instructions, specs),
+            SessionConfigured(clean(self.model.name), instructions, specs),
             self.budget.bounds(),
             frozenset(self.commands_by_name),
             self.model_retry,

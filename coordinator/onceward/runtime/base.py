@@ -8,10 +8,11 @@ from onceward.core.draft import Draft
 from onceward.core.state import State, open_turn
 from onceward.runtime import views
 from onceward.runtime.agent import Agent
+from onceward.runtime.change import Caller, Change
 from onceward.runtime.content import MAX_NAME_CHARS, checked_text
 from onceward.runtime.engine import Engine
-from onceward.runtime.errors import AgentRequired, NotFound
-from onceward.runtime.live import Change
+from onceward.runtime.errors import AgentRequired, NotFound, SessionBusy
+from onceward.runtime.job import RUNNING_JOB
 from onceward.runtime.views import TurnResult
 from onceward_eventlog.events import Event, ToolResolved, ToolSettled, TurnEnded
 from onceward_eventlog.reader import Reader
@@ -26,7 +27,8 @@ class SessionBase:
         self.name = checked_text(name, "a session's name", MAX_NAME_CHARS)
         self._engine, self._agent, self._deps = engine, agent, deps
         if agent and hasattr(agent.model, "aclose"):
-            engine.models[id(agent.model)] = agent.model
+            with suppress(TypeError):  # it allows no weak reference
+                engine.models[id(agent.model)] = agent.model
 
     def __repr__(self) -> str:
         return f"<Session {self.name!r}>"
@@ -46,10 +48,19 @@ class SessionBase:
             raise NotFound(f"there is no session {self.name!r}")
         return state
 
-    def _need_agent(self) -> Agent:
-        if self._agent is None:
+    def _caller(self) -> Caller | None:
+        return Caller(self._agent, self._deps) if self._agent else None
+
+    def _need_agent(self) -> Caller:
+        caller = self._caller()
+        if caller is None:
             raise AgentRequired(f"driving session {self.name!r} needs an agent; pass one to the Coordinator")
-        return self._agent
+        return caller
+
+    def _refuse_from_inside(self) -> None:
+        job = RUNNING_JOB.get()
+        if job and not job.reported and job.live is self._engine.cached(self.name):
+            raise SessionBusy(f"a call of session {self.name!r} cannot wait for its own turn; use send()")
 
     async def _find(self, like: E) -> tuple[E, int] | None:
         """The stored event that has the same id as `like`, and its turn."""
@@ -58,12 +69,10 @@ class SessionBase:
 
     async def _outcome(self, call_id: str) -> ToolSettled | ToolResolved | None:
         settled = await self._find(ToolSettled(call_id, "ok", ""))
-        if (
-            settled
-            and settled[0].outcome == "unknown"
-            and (later := await self._find(ToolResolved(call_id, "ok", "")))
-        ):
-            return later[0]
+        if settled and settled[0].outcome == "unknown":
+            for late in (True, False):  # the tool's own word stands over a person's
+                if later := await self._find(ToolResolved(call_id, "ok", "", late)):
+                    return later[0]
         return settled[0] if settled else None
 
     async def _turn_result(self, state: State, turn: int) -> TurnResult:

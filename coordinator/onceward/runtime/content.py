@@ -16,7 +16,7 @@ MAX_IMAGES = 100
 
 def clean(text: str) -> str:
     """Join surrogates that a stream split, and spell out those that have no partner."""
-    if text.isascii():
+    if type(text) is str and text.isascii():
         return text
     joined = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
     return joined.encode("utf-8", "backslashreplace").decode()
@@ -29,7 +29,7 @@ def checked_text(text: str, what: str, limit: int = MAX_PROMPT_CHARS, *, blank: 
         raise LimitExceeded(f"{what} has {len(text):,} characters, and the limit is {limit:,}")
     if not blank and (not text or text.isspace()):
         raise ValueError(f"{what} must not be empty")
-    return clean(str.__str__(text))
+    return clean(text)
 
 
 def store_images(images: Iterable[Image], blobs: dict[str, bytes]) -> tuple[ImageRef, ...]:

@@ -82,9 +82,7 @@ class Coordinator:
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
-            with anyio.CancelScope(shield=True):
-                await engine.workers.run("close", engine.release)
-            engine.workers.close()
+            await engine.finish()
 
     @property
     def _engine(self) -> Engine:

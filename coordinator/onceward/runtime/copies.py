@@ -15,8 +15,8 @@ from onceward.runtime.errors import NotFound, SessionBusy
 from onceward.runtime.views import status_of
 from onceward_eventlog import events as e
 from onceward_eventlog.errors import BadExport, SessionExists
-from onceward_eventlog.reader import Reader
-from onceward_eventlog.writer import Append, Refused
+from onceward_eventlog.reader import Listed, Reader
+from onceward_eventlog.writer import Append, Refused, Writer
 
 if TYPE_CHECKING:
     from onceward_eventlog.jsonl import Copy
@@ -37,6 +37,7 @@ def _sealed_part(reader: Reader, session: str, step: int | None) -> "Copy":
 
     copy = Copy(session, [], [], {})
     with reader.snapshot():
+        _require_session(reader, session)
         cut, sealed, in_step = 0, 0, False
         while records := reader.records(session, len(copy.events)):
             for record in records:
@@ -60,7 +61,18 @@ def _sealed_part(reader: Reader, session: str, step: int | None) -> "Copy":
 async def export(engine: Engine, session: str, path: str | os.PathLike[str]) -> None:
     from onceward_eventlog import jsonl
 
-    await engine.storage.apart(Reader, partial(jsonl.write, session=session, target=Path(path)))
+    def write(reader: Reader) -> None:
+        with reader.snapshot():
+            _require_session(reader, session)
+            jsonl.write(reader, session, Path(path))
+
+    await engine.storage.apart(Reader, write)
+
+
+def _require_session(reader: Reader, session: str) -> None:
+    """Ask within the snapshot that is copied, as another process may delete the session at any moment."""
+    if not reader.stream(session):
+        raise NotFound(f"there is no session {session!r}")
 
 
 async def import_(engine: Engine, path: str | os.PathLike[str], name: str | None) -> str:
@@ -83,7 +95,8 @@ async def _adopt(engine: Engine, copy: "Copy", name: str, *, keep_pending: bool)
     if await engine.storage.read(Reader.stream, name):
         raise taken
     await workspace.share(engine, parent_key, key)
-    answer = await engine.storage.append(append)
+    # Not in the sessions' shared commit: this one is large, and its caller may be cancelled.
+    [answer] = await engine.storage.apart(Writer, lambda writer: writer.append([append]))
     if isinstance(answer, Refused):
         await workspace.forget(engine, key)
         raise ImpossibleEvent("an event id occurs twice") if answer.reason == "duplicate" else taken
@@ -103,16 +116,23 @@ def _detached(copy: "Copy", name: str, key: str, keep_pending: bool) -> tuple[st
     return parent_key, Append(name, 0, 0, draft.events, None, copy.blobs, summary, checkpoint, copy.times_ms)
 
 
-async def delete(engine: Engine, session: str, state: State) -> bool:
-    """Return False if the session has moved on from `state`."""
+async def delete(engine: Engine, session: str) -> bool:
+    """Return False if the session moved on meanwhile. Nothing is replayed, so a damaged one can go too."""
     from onceward_eventlog import upkeep
-    from onceward_eventlog.writer import Writer
 
-    if status_of(summarise(state), engine.liveness(session)) == "running":
+    stream, listed, key = await engine.storage.read(_head, session)
+    if status_of(listed.summary, engine.liveness(session)) == "running":
         raise SessionBusy(f"session {session!r} is running; stop it first")
-    stream = await engine.storage.read(Reader.stream, session)
-    if not await engine.storage.apart(Writer, partial(upkeep.delete, stream=stream, seq=state.seq)):
+    if not await engine.storage.apart(Writer, partial(upkeep.delete, stream=stream, seq=listed.events)):
         return False
     engine.feeds.wake(session)
-    await workspace.forget(engine, state.key)
+    await workspace.forget(engine, key)
     return True
+
+
+def _head(reader: Reader, session: str) -> tuple[int, Listed, str]:
+    with reader.snapshot():
+        for listed in reader.sessions(name=session):
+            births = reader.of_types(session, e.SessionCreated.type, e.SessionForked.type)
+            return reader.stream(session), listed, getattr(births[-1].event, "key", "")
+    raise NotFound(f"there is no session {session!r}")

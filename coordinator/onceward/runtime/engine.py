@@ -3,8 +3,10 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import Context
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.abc import TaskGroup
@@ -40,8 +42,8 @@ class Engine:
             self.storage.close()
             raise
         self.feeds = Feeds(self)
-        self.models: dict[int, Any] = {}  # those used here that have something to close
-        self.closing = False
+        self.models: WeakValueDictionary[int, Any] = WeakValueDictionary()  # that have an `aclose`
+        self.closing = self.aborted = False
         self.clock = 0.0  # seconds awake, as of the last tick or decision
         self._active: dict[str, Live] = {}
         self._idle: dict[str, Live] = {}  # the least lately used first
@@ -55,8 +57,10 @@ class Engine:
         self._watching = anyio.CancelScope()
         self.spawn(self._watch)
 
-    def spawn(self, function: Callable[..., Awaitable[None]], *arguments: object) -> None:
-        self._tasks.start_soon(_shielded, function, arguments, name="onceward")
+    def spawn(
+        self, function: Callable[..., Awaitable[None]], *arguments: object, context: Context | None = None
+    ) -> None:
+        self._tasks.create_task(_shielded(function, arguments), name="onceward", context=context)
 
     def require_open(self) -> None:
         if self.closing:
@@ -111,7 +115,8 @@ class Engine:
                     self._roused = anyio.Event()
                     self._alive.clear()
                     await self._roused.wait()
-                await anyio.sleep(self.host.tick_seconds)
+                # Waking is all that an idle follower costs, and it has no deadline to keep.
+                await anyio.sleep(self.host.tick_seconds * (1 if self._active else 1.6))
                 news: dict[int, int] = {}
                 with suppress(LogError):  # whoever needs the log will meet the fault, and report it
                     news = await self.storage.news()
@@ -126,30 +131,30 @@ class Engine:
         """Hand off: start nothing new, let running tools finish for a while, and leave the rest as it is."""
         self.closing = True
         try:
+            for live in self._active.values():
+                live.crew.poke()
+            with anyio.move_on_after(grace_seconds, shield=True):
+                while self._active:
+                    await anyio.sleep(self.host.tick_seconds / 20)
+        finally:
+            self.aborted = True
+            for live in self._active.values():
+                live.crew.abort()
+            self._watching.cancel()
+
+    async def finish(self) -> None:
+        """Let go of everything, once our tasks have ended."""
+        try:
             with anyio.CancelScope(shield=True):
-                for live in list(self._active.values()):
-                    live.poke()
-                with anyio.move_on_after(grace_seconds):
-                    await self._until(lambda: not self._active)
-                self._abort()
-                await self._until(lambda: not any(live.busy for live in self._active.values()))
+                self.feeds.close()
+                await self.workers.run("close", self._release)
                 for model in list(self.models.values()):
                     with suppress(Exception):
                         await model.aclose()
         finally:
-            self._abort()
-            self._watching.cancel()
-            self.feeds.close()
+            self.workers.close()
 
-    def _abort(self) -> None:
-        for live in self._active.values():
-            live.abort()
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await anyio.sleep(self.host.tick_seconds / 20)
-
-    def release(self) -> None:
+    def _release(self) -> None:
         """Blocks, as the last connection to close moves the WAL into the file."""
         try:
             self.storage.close()
@@ -159,5 +164,6 @@ class Engine:
 
 async def _shielded(function: Callable[..., Awaitable[None]], arguments: tuple[object, ...]) -> None:
     # The host's cancellation must not cut a commit from its effect. Only `close` ends our tasks.
-    with anyio.CancelScope(shield=True):
+    # If asyncio cancels one all the same, that must not cancel the host's task in turn.
+    with suppress(anyio.get_cancelled_exc_class()), anyio.CancelScope(shield=True):
         await function(*arguments)

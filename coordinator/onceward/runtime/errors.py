@@ -1,8 +1,6 @@
 """Errors of use. How a turn ends is a value, never one of these."""
 
-
-class OncewardError(Exception):
-    pass
+from onceward_eventlog.errors import OncewardError as OncewardError
 
 
 class CoordinatorClosed(OncewardError):

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from typing import TYPE_CHECKING, Self
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import anyio
 
@@ -35,8 +35,10 @@ class Feed:
         self._behind = True
         self._ended = False
         self._woken: anyio.Event | None = None
+        self._group: WeakSet[Feed] | None = None  # only its members keep it alive
         if follow:
-            engine.feeds.readers.add(self)
+            self._group = engine.feeds.readers.setdefault(session, WeakSet())
+            self._group.add(self)
             engine.rouse()
 
     def __aiter__(self) -> Self:
@@ -72,7 +74,9 @@ class Feed:
 
     async def aclose(self) -> None:
         self._ended = True
-        self._engine.feeds.readers.discard(self)
+        if self._group:
+            self._group.discard(self)
+        self._group = None
         self.wake()
 
     async def _read(self) -> None:
@@ -110,24 +114,25 @@ def _page(reader: Reader, session: str | None, after: int) -> tuple[int, list[Re
 class Feeds:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self.readers: WeakSet[Feed] = WeakSet()
+        self.readers = WeakValueDictionary[str | None, WeakSet[Feed]]()  # by session; None follows all
         self.closed = False
 
     def wake(self, session: str) -> None:
         if self.readers:
-            for feed in self.readers:
-                if feed.session in (session, None):
-                    feed.wake()
+            for feed in self._following(session, None):
+                feed.wake()
 
     def wake_all(self) -> None:
-        for feed in self.readers:
+        for feed in self._following(*self.readers):
             feed.wake()
+
+    def _following(self, *sessions: str | None) -> list[Feed]:
+        return [feed for session in sessions for feed in self.readers.get(session, ())]
 
     def announce(self, session: str, state: State, event: LiveEvent) -> None:
         record = Record(session, None, None, state.turns, time.time_ns() // 1_000_000, event)
-        for feed in self.readers:
-            if feed.session in (session, None):
-                feed.tell(state.seq if feed.session else self._engine.storage.position, record)
+        for feed in self._following(session, None):
+            feed.tell(state.seq if feed.session else self._engine.storage.position, record)
 
     def close(self) -> None:
         self.closed = True

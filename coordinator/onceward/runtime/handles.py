@@ -10,8 +10,8 @@ from onceward.core.draft import Draft
 from onceward.core.operations import Operation
 from onceward.core.state import State
 from onceward.runtime.base import SessionBase
+from onceward.runtime.change import OperationChange
 from onceward.runtime.errors import NotFound, OwnershipLost
-from onceward.runtime.live import Change
 from onceward.runtime.views import TurnResult, Value
 from onceward_eventlog.values import Outcome
 
@@ -53,7 +53,7 @@ class Operations(SessionBase):
         if step is not None and step > seen.steps + (seen.step is None):
             raise NotFound(f"session {self.name!r} has not reached step {step}")
         change = await self._operate(operations.model_call, Operation(seen.key, step, seen.token))
-        state, operation = change.state, change.value
+        state, operation = change.state, change.operation
         if not operation.claimed or state.step is None or state.step.number != operation.step:
             return None
         place = (self.name, state.key, state.turns, state.step.number, operation.token)
@@ -83,10 +83,11 @@ class Operations(SessionBase):
             raise NotFound(f"session {self.name!r} has no such step; the handle is from another session")
         return state
 
-    async def _operate(self, decide: Callable[[Draft, Operation], Operation], operation: Operation) -> Change:
-        change = await self._submit(
-            Change(operation=(decide, operation), agent=self._need_agent(), deps=self._deps)
-        )
-        if change.value.status == "lost":
+    async def _operate(
+        self, decide: Callable[[Draft, Operation], Operation], operation: Operation
+    ) -> OperationChange:
+        change = OperationChange(decide, operation, self._need_agent())
+        await self._submit(change)
+        if change.operation.status == "lost":
             raise OwnershipLost(f"a later attempt has claimed the step of session {self.name!r}")
         return change

@@ -1,131 +1,92 @@
 """One session in this process: decide, commit, then act.
 
-Whoever has something to add (a caller's change, a job's fact) queues it. One task at a time, the pump,
-takes all that is queued into one draft and commits it. Only the pump changes `state`, and only to what is
-on disk. There is no standing task: the job that finishes pumps, then runs the next job itself.
+Callers queue changes, and jobs queue facts. A round takes all that is queued into one draft and commits it.
+Only a round changes `state`, and only to what is on disk.
 """
 
-from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import anyio
-
 from onceward.core import loop, steps
-from onceward.core.draft import Draft, Rule, World
+from onceward.core.draft import Ask, Capture, Draft, Rule, Work, World
 from onceward.core.loop import Wish
 from onceward.core.operations import Operation
 from onceward.core.state import Call, State, summarise
 from onceward.runtime import journal, loading
-from onceward.runtime.agent import Agent
+from onceward.runtime.call_job import CallJob
+from onceward.runtime.change import Caller, Change, OperationChange
+from onceward.runtime.crew import Crew, Report
 from onceward.runtime.errors import CoordinatorClosed
-from onceward.runtime.jobs import CallJob, Fact, Job, ModelJob, Why, job_for
+from onceward.runtime.job import Job
 from onceward.runtime.loading import Loaded
+from onceward.runtime.model_job import ModelJob
+from onceward.runtime.workspace import CaptureJob
 from onceward_eventlog.errors import LogError
-from onceward_eventlog.events import LiveEvent
+from onceward_eventlog.events import InputAdmitted, LiveEvent
 from onceward_eventlog.writer import Append, Refused
 
 if TYPE_CHECKING:
     from onceward.runtime.engine import Engine
 
-STOP_GRACE_SECONDS = 0.05
 _RETRY_WRITE_SECONDS = 1.0
+_REPLAYED_AT_ONCE = 2000
 _GO_ON = Wish(resumes=True)
-
-
-class Change:
-    """A caller's request. Answered once its decision is on disk, and `until` holds or the loop rests."""
-
-    def __init__(
-        self,
-        decide: Callable[[Draft], Any] | None = None,
-        *,
-        event_id: str | None = None,
-        wish: Callable[[State, Any], Wish | None] | None = None,
-        until: Callable[[State, Any], bool] | None = None,
-        operation: tuple[Callable[[Draft, Operation], Operation], Operation] | None = None,
-        agent: Agent | None = None,
-        deps: object = None,
-    ) -> None:
-        self.decide, self.wish, self.until = decide, wish, until
-        self.event_id = event_id  # if the log has it already, `value` is the `seq` of that event
-        self.operation = operation
-        self.agent, self.deps = agent, deps
-        self.value: Any = None
-        self.state = State()
-        self.error: Exception | None = None
-        self.answered = anyio.Event()
 
 
 class Live:
     def __init__(self, engine: "Engine", name: str) -> None:
         self.engine, self.name = engine, name
         self.state, self.stream, self._checkpoint_seq = State(), 0, 0
-        self.agent: Agent | None = None
-        self.deps: object = None
+        self.crew = Crew(engine, self._round, self._rest)
         self.images: dict[str, bytes] = {}
-        self.jobs: dict[str, Job] = {}  # until their facts are on disk
-        self.token: int | None = None  # the built-in loop's: see `loop.drive`
         self.stranded = False  # a commit failed, and others do not know yet that we have let go
 
+        self._token: int | None = None  # what `loop.drive` last returned
+        self._caller: Caller | None = None  # of the turn that we drive
+        self._driver: Caller | None = None  # who set us going; stands in for senders that we do not know
+        self._senders: dict[str, Caller] = {}  # of queued inputs, by id
         self._changes: list[Change] = []
         self._waiters: list[Change] = []
-        self._operations: list[Change] = []
-        self._facts: list[tuple[Job | None, Fact | None]] = []
-        self._ready: deque[Job] = deque()
-        self._lingering: list[Job] = []  # given up on, yet still running
+        self._operations: list[OperationChange] = []
         self._rules: dict[tuple[str, str, str], Rule] = {}
         self._awaited: set[str] = set()  # other owners whose death would change a decision
-        self._dirty = self._pumping = self._spare_runner = self._working = False
-        self._stale = True
-        self._hoped_seq = 0
+        self._stale = True  # the log may hold more than `state`
+        self._hoped_seq = 0  # where the log will stand if the commit under way is stored
+        self._working = False  # the session's working time is running
+        self._offset_ms = 0  # from the engine's clock to that time
         self._wake_at: float | None = None
-        self._offset_ms = 0  # from the engine's clock to the session's working time
 
-    # What callers and the engine do
+    # What callers, jobs and the engine do
 
     async def submit(self, change: Change) -> Change:
         """Cancelling the caller ends only its wait: the change still commits, and the turn goes on."""
         self._changes.append(change)
         self._stale = True
-        self.poke()
+        self.engine.activate(self)
+        self.crew.poke(change.caller)
         try:
             await change.answered.wait()
         finally:
             change.until = None
             if change in self._waiters:
                 self._waiters.remove(change)
-                if self.token == loop.FOLLOWING and not self._waiters:
-                    self.token = None  # or we would take over later, with nobody asking
-                    self.poke()
+                self.crew.poke()
         if change.error:
             raise change.error
         return change
 
-    def poke(self) -> None:
-        self._dirty = True
-        self.engine.activate(self)
-        if not self._pumping:
-            self._pumping = True
-            self.engine.spawn(self._run, True)
-
     def tick(self, now: float, news: dict[int, int]) -> None:
-        for job in self.jobs.values():
+        for job in self.crew.jobs.values():
             if now >= job.deadline:
-                self._interrupt(job, "timeout")
-        if news.get(self.stream, 0) > self._hoped_seq:
+                self.crew.interrupt(job, "timeout")
+        # Until its first load is in, a session cannot tell its news from another's.
+        if news and (not self.stream or news.get(self.stream, 0) > self._hoped_seq):
             self._stale = True
-            self.poke()
+            self.crew.poke()
         elif (self._wake_at is not None and now >= self._wake_at) or not all(
             map(self.engine.alive, self._awaited)
         ):
             self._wake_at = None
-            self.poke()
-
-    def abort(self) -> None:
-        """The grace period of a close is over."""
-        for job in (*self.jobs.values(), *self._lingering):
-            job.interrupt("close")
+            self.crew.poke()
 
     def announce(self, event: LiveEvent) -> None:
         self.engine.feeds.announce(self.name, self.state, event)
@@ -136,152 +97,107 @@ class Live:
             self._rules.pop((call.id, call.name, call.arguments), None)
         return self._rule(call).arguments
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._pumping or self.jobs or self._waiters or self._operations or self.token is not None)
+    def _rest(self) -> None:
+        if self._token is None and not (self._waiters or self._operations or self.stranded):
+            self.engine.deactivate(self)
 
-    # Running jobs
+    # A round
 
-    async def _run(self, pumping: bool) -> None:
-        if not pumping:
-            self._spare_runner = False
-        while True:
-            if pumping:
-                await self._pump()
-            while self._ready:
-                job = self._ready.popleft()
-                self._keep_a_spare()
-                self._report(job, await job.perform())
-            if self._pumping or not self._dirty:
-                return
-            pumping = self._pumping = True
-
-    def _keep_a_spare(self) -> None:
-        """If this task comes to wait, the spare takes up the rest. So jobs that never wait share a task."""
-        if (self._ready or (self._dirty and not self._pumping)) and not self._spare_runner:
-            self._spare_runner = True
-            self.engine.spawn(self._run, False)
-
-    def _report(self, job: Job, fact: Fact | None) -> None:
-        if job in self._lingering:
-            self._lingering.remove(job)
-        self._facts.append((None if job.reported else job, fact))
-        job.reported = self._dirty = True
-
-    def _interrupt(self, job: Job, why: Why) -> None:
-        if not job.why and not job.reported:
-            job.interrupt(why)
-            self.engine.spawn(self._give_up_on, job)
-
-    async def _give_up_on(self, job: Job) -> None:
-        await anyio.sleep(STOP_GRACE_SECONDS)
-        if not job.reported and (fact := job.give_up()):
-            self._report(job, fact)
-            self._lingering.append(job)
-            self.poke()
-
-    # The pump
-
-    async def _pump(self) -> None:
+    async def _round(self) -> None:
+        changes, self._changes = self._changes, []
+        reports = self.crew.reports.copy()
         try:
-            while self._dirty:
-                self._dirty = False
-                changes, self._changes = self._changes, []
-                try:
-                    await self._round(changes)
-                except Exception as error:
-                    self._fail(error, changes)
-                except BaseException:
-                    self._fail(CoordinatorClosed("the event loop is shutting down"), changes)
-                    raise
-                if self._dirty:
-                    self._keep_a_spare()
-        finally:
-            self._pumping = False
-            if not (self.busy or self.stranded or self._lingering):
-                self.engine.deactivate(self)
-
-    async def _round(self, changes: list[Change]) -> None:
-        facts = self._facts.copy()
-        for change in changes:
-            if (change.wish or change.operation) and change.agent and not (self.agent and self._working):
-                self.agent, self.deps = change.agent, change.deps
-                self._rules.clear()
-        operations = self._operations + [change for change in changes if change.operation]
-        while True:
-            if self._stale:
-                await self._catch_up()
-            draft = Draft(self.state, self._world())
-            token, progress = self._decide(draft, facts, changes, operations)
-            if not draft.events:
-                break
-            refusal = await self._commit(draft)
-            if refusal is None:
-                break
-            self._reconsider(refusal, changes)
+            self._receive(changes)
+            operations = self._operations
+            while True:
+                if self._stale:
+                    await self._catch_up()
+                draft = Draft(self.state, self._world())
+                self._record(draft, reports)
+                wish = self._apply(draft, changes)
+                progress = [change.advance(draft, change.operation) for change in operations]
+                token = self._drive(draft, wish) if wish else None
+                if not draft.events or not (refusal := await self._commit(draft)):
+                    break
+                self._reconsider(refusal, changes)
+        except Exception as error:
+            return self._fail(error, changes)
+        except BaseException:
+            self._fail(CoordinatorClosed("the event loop is shutting down"), changes)
+            raise
 
         # From here on, all that the draft says is on disk.
-        del self._facts[: len(facts)]
-        for job, _ in facts:
-            if job:
-                del self.jobs[job.key]
-        self.token, self.stranded = token, False
+        self.crew.recorded(len(reports))
+        self._token, self.stranded = token, False
         self._wake_at = None if draft.wake_ms is None else (draft.wake_ms - self._offset_ms) / 1000
         self._act(draft)
-        if changes or operations or self._waiters:
-            self._answer(changes, operations, progress)
-        self._working = bool(token or self._operations or self.jobs)
+        if operations:
+            self._answer_operations(progress)
+        if changes or self._waiters:
+            self._answer(changes)
+        if token == loop.FOLLOWING and not self._waiters:
+            self._token = None  # or we would take over later, with nobody asking
+        if (operations and draft.events) or token == loop.NEXT_TURN:
+            self.crew.dirty = True  # one operation may have let another go on, or the next turn is due
+        self._working = bool(token or self._operations or self.crew.jobs)
 
-    def _decide(
-        self,
-        draft: Draft,
-        facts: list[tuple[Job | None, Fact | None]],
-        changes: list[Change],
-        operations: list[Change],
-    ) -> tuple[int | None, list[Operation]]:
-        for job, fact in facts:
-            if fact:
-                fact(draft)
-            if job:
+    def _receive(self, changes: list[Change]) -> None:
+        for change in changes:
+            if isinstance(change, OperationChange):
+                self._operations.append(change)
+            if change.caller and change.input_id:
+                self._senders.setdefault(change.input_id, change.caller)
+        callers = (change.caller for change in changes if change.wish or isinstance(change, OperationChange))
+        if changes and not (self._caller and self._working) and (caller := next(filter(None, callers), None)):
+            self._caller = self._driver = caller
+            self._rules.clear()
+
+    def _record(self, draft: Draft, reports: list[Report]) -> None:
+        for at, (job, fact, late) in enumerate(reports):
+            if fact and job.state.key == draft.state.key:  # else the session was deleted under the job
+                try:
+                    fact(draft)
+                except Exception:
+                    self.crew.reports[at] = Report(job, None, late)  # it would only raise again
+                    raise
+            if not late:
                 draft.done.add(job.key)
         if self.stranded:
             steps.give_up(draft)
-        wish = None if self.token is None else _GO_ON
+
+    def _apply(self, draft: Draft, changes: list[Change]) -> Wish | None:
+        """Decide the callers' changes, and return what they and earlier callers allow the loop to do."""
+        wish = (
+            None if self._token is None or (self._token == loop.FOLLOWING and not self._waiters) else _GO_ON
+        )
         for change in changes:
             if change.decide:
-                change.value = change.decide(draft)
+                try:
+                    change.value = change.decide(draft)
+                except Exception as error:  # a control refuses before it adds anything, so it fails alone
+                    change.error, change.decide, change.wish, change.until = error, None, None, None
             if change.wish and (more := change.wish(draft.state, change.value)):
-                wish = wish or more
-                wish = Wish(
-                    wish.resumes or more.resumes, wish.ousts or more.ousts, wish.unholds or more.unholds
-                )
-        progress = [
-            change.operation[0](draft, change.operation[1]) for change in operations if change.operation
-        ]
-        token = loop.drive(draft, self.token or loop.FOLLOWING, wish) if wish else None
-        if operations and draft.events:
-            self._dirty = True  # what one did may let another go on
-        return token, progress
+                wish = more | wish if wish else more
+        return wish
+
+    def _drive(self, draft: Draft, wish: Wish) -> int | None:
+        if draft.state.turn is None and draft.state.inbox:  # a turn runs on behalf of whoever sent its input
+            self._caller = self._senders.get(draft.state.inbox[0].id, self._driver)
+            draft.world.policy = self._caller.agent.policy if self._caller else None
+        return loop.drive(draft, self._token or loop.FOLLOWING, wish)
 
     async def _commit(self, draft: Draft) -> Refused | None:
         before, after = self.state, draft.state
         summary = summarise(after)
-        due = self.engine.host.checkpoint_due(after, self._checkpoint_seq)
-        checkpoint = loading.save(after) if due else None
+        checkpoint = (
+            loading.save(after) if self.engine.host.checkpoint_due(after, self._checkpoint_seq) else None
+        )
         changed = summary if summary != summarise(before) else None
         self._hoped_seq = after.seq
-        answer = await self.engine.storage.append(
-            Append(
-                self.name,
-                self.stream,
-                before.seq,
-                draft.events,
-                draft.token,
-                draft.blobs,
-                changed,
-                checkpoint,
-            )
+        append = Append(
+            self.name, self.stream, before.seq, draft.events, draft.token, draft.blobs, changed, checkpoint
         )
+        answer = await self.engine.storage.append(append)
         if isinstance(answer, Refused):
             return answer
         self.state, self.stream = after, answer.stream
@@ -293,36 +209,45 @@ class Live:
 
     def _reconsider(self, refusal: Refused, changes: list[Change]) -> None:
         self._stale = True
-        if refusal.reason == "duplicate":
-            repeats = [change for change in changes if change.decide and change.event_id == refusal.event_id]
-            if not repeats or not refusal.event_id:
-                raise LogError(f"the log refused a second event with the id {refusal.event_id}")
-            for change in repeats:
-                change.decide, change.value = None, refusal.seq
+        if refusal.reason in ("behind", "fenced"):
+            return
+        repeats = [
+            change
+            for change in changes
+            if change.decide
+            and change.input_id
+            and InputAdmitted(change.input_id, "").event_id() == refusal.event_id
+        ]
+        if not repeats:  # our own bug, which these facts would only meet again
+            self.crew.reports[:] = [report._replace(fact=None) for report in self.crew.reports]
+            raise LogError(f"the log refused an event as {refusal.reason}: {refusal.event_id}")
+        for change in repeats:
+            change.decide, change.value = None, refusal.seq
 
     async def _catch_up(self) -> None:
         self._stale = False
         self._hoped_seq = self.state.seq
-        known = Loaded(self.stream, self.state, self._checkpoint_seq) if self.stream else None
-        loaded = await self.engine.storage.read(loading.load, self.name, known)
+        loaded = Loaded(self.stream, self.state, self._checkpoint_seq, whole=False)
+        while not loaded.whole:  # in parts, so that a long replay does not hold up other sessions' reads
+            loaded = await self.engine.storage.read(loading.load, self.name, loaded, _REPLAYED_AT_ONCE)
         if self.stream and loaded.stream != self.stream:  # it was deleted; its tokens mean nothing now
-            self.token = None
+            self._token = None
         self.stream, self.state, self._checkpoint_seq = loaded.stream, loaded.state, loaded.checkpoint_seq
         self._hoped_seq = self.state.seq
 
     def _world(self) -> World:
-        engine, clock_ms = self.engine, int(self.engine.now() * 1000)
+        engine, crew, clock_ms = self.engine, self.crew, int(self.engine.now() * 1000)
         # While we do not work on the session its working time stands still.
         offset_ms = self.state.worked_ms - clock_ms
         self._offset_ms = max(self._offset_ms, offset_ms) if self._working else offset_ms
         self._awaited.clear()
         lingering = (
-            tuple(job.call for job in self._lingering if isinstance(job, CallJob)) if self._lingering else ()
+            tuple(job.call for job in crew.lingering if isinstance(job, CallJob)) if crew.lingering else ()
         )
-        policy = self.agent.policy if self.agent else None
+        policy = self._caller.agent.policy if self._caller else None
         worked_ms = clock_ms + self._offset_ms
         return World(
-            engine.me, policy, self._rule, self._alive, self.jobs, lingering, worked_ms, engine.closing
+            engine.me, policy, self._rule, self._alive, crew.jobs, lingering, worked_ms, engine.closing
         )
 
     def _alive(self, owner: str) -> bool:
@@ -334,62 +259,61 @@ class Live:
         key = (call.id, call.name, call.arguments)  # a refused draft may have used the id for another call
         rule = self._rules.get(key)
         if rule is None:
-            rule = self._rules[key] = self.agent.rule(call) if self.agent else Rule()
+            rule = self._rules[key] = self._caller.agent.rule(call) if self._caller else Rule()
         return rule
 
     def _act(self, draft: Draft) -> None:
         state = self.state
-        for job in self.jobs.values():
-            if state.turn and state.turn.stop:
-                self._interrupt(job, "stop")
+        for job in self.crew.jobs.values():
+            if (state.turn and state.turn.stop) or job.state.key != state.key:
+                self.crew.interrupt(job, "stop")
             elif isinstance(job, ModelJob) and (job.ask.token != state.token or self.engine.closing):
-                self._interrupt(job, "lost")
+                self.crew.interrupt(job, "lost")
         if not (state.step and state.step.calls):
             self._rules.clear()
-        if self.agent:
-            for key, work in draft.work.items():
-                job = self.jobs[key] = job_for(self, self.agent, key, work)
-                self._ready.append(job)
+        if self._caller:
+            for work in draft.work.values():
+                self.crew.start(job_for(self, self._caller, work))
 
-    def _answer(self, changes: list[Change], operations: list[Change], progress: list[Operation]) -> None:
-        self._operations = []
-        for change, operation in zip(operations, progress, strict=True):
+    def _answer_operations(self, progress: list[Operation]) -> None:
+        changes, self._operations = self._operations, []
+        for change, operation in zip(changes, progress, strict=True):
+            change.operation = operation
             if operation.status != "working":
-                change.value = operation
-                self._finish(change)
-            elif self.engine.closing and not self.jobs:
-                self._finish(
-                    change, CoordinatorClosed("the coordinator closed before the operation finished")
-                )
-            elif change.operation:
-                change.operation = (change.operation[0], operation)
-                self._operations.append(change)
-        waiters, self._waiters = self._waiters + [change for change in changes if not change.operation], []
-        for change in waiters:
-            if change.until and self.token is not None and not change.until(self.state, change.value):
-                self._waiters.append(change)
+                change.answer(self.state)
+            elif self.engine.closing and not self.crew.jobs:
+                change.answer(self.state, CoordinatorClosed("the coordinator closed under the operation"))
             else:
-                self._finish(change)
+                self._operations.append(change)
 
-    def _finish(self, change: Change, error: Exception | None = None) -> None:
-        change.state, change.error = self.state, error
-        change.answered.set()
+    def _answer(self, changes: list[Change]) -> None:
+        if self._senders and not self.state.inbox:
+            self._senders.clear()
+        waiters, self._waiters = self._waiters + changes, []
+        for change in waiters:
+            if change.until and self._token is not None and not change.until(self.state, change.value):
+                self._waiters.append(change)
+            elif not isinstance(change, OperationChange):
+                change.answer(self.state)
 
     def _fail(self, error: Exception, changes: list[Change]) -> None:
         """Nobody knows what was stored. Start nothing, forget the cached state, and keep the facts."""
         journal.failed("a commit failed", error, self.name, self.state.steps)
         for change in (*changes, *self._waiters, *self._operations):
-            self._finish(change, error)
-        wrote = self._hoped_seq > self.state.seq
-        if not isinstance(error, LogError):  # our own bug: these facts would only raise it again
-            self._facts = [(job, None) for job, _ in self._facts]
+            change.answer(self.state, error)
         self._waiters, self._operations = [], []
+        wrote = self._hoped_seq > self.state.seq
         self.stranded = not self.engine.closing and (self.stranded or self._working or wrote)
-        self.token, self._working, self._stale = None, False, True
+        self._token, self._working, self._stale = None, False, True
         self.state, self.stream = State(), 0
         self._wake_at = self.engine.now() + _RETRY_WRITE_SECONDS
         if self.engine.closing:
-            for job, _ in self._facts:
-                if job:
-                    del self.jobs[job.key]
-            self._facts.clear()
+            self.crew.recorded(len(self.crew.reports))
+
+
+def job_for(live: Live, caller: Caller, work: Work) -> Job:
+    if isinstance(work, Ask):
+        return ModelJob(live, caller, work)
+    if isinstance(work, Capture):
+        return CaptureJob(live, caller, work)
+    return CallJob(live, caller, work)

@@ -4,6 +4,7 @@ A checkpoint is disposable. One that is missing, damaged or from another release
 """
 
 import zlib
+from itertools import islice
 
 import msgspec
 from msgspec import Struct
@@ -22,10 +23,11 @@ class Loaded(Struct, frozen=True, eq=False):
     stream: int
     state: State
     checkpoint_seq: int
+    whole: bool = True
 
 
-def load(reader: Reader, session: str, known: Loaded | None = None) -> Loaded:
-    """The session as the log has it now. `known` is what was loaded before, to go on from."""
+def load(reader: Reader, session: str, known: Loaded | None = None, limit: int | None = None) -> Loaded:
+    """The session as the log has it now, or `limit` events nearer to that than what is `known` already."""
     if not reader.stream(session):
         return Loaded(0, State(), 0)
     with reader.snapshot():
@@ -35,16 +37,17 @@ def load(reader: Reader, session: str, known: Loaded | None = None) -> Loaded:
             known = Loaded(stream, state, state.seq)
         state = known.state
         try:
-            for event in reader.events(stream, state.seq):
+            for event in islice(reader.events(stream, state.seq), limit):
                 state = fold(state, event)
         except ImpossibleEvent as error:
             raise DatabaseDamaged(f"{reader.path} is damaged: in session {session!r}, {error}") from error
-    return Loaded(stream, state, known.checkpoint_seq)
+    return Loaded(stream, state, known.checkpoint_seq, state.seq - known.state.seq != limit)
 
 
 def checkpoint_due(state: State, checkpoint_seq: int) -> bool:
-    """Only once a replay would cost far more than the live context, so never without compaction."""
-    return state.seq - checkpoint_seq > 200 + 8 * len(state.history)
+    """Only once a replay would cost far more than what a checkpoint holds, so never without compaction."""
+    messages = len(state.history) + (len(state.step.calls) if state.step else 0)
+    return state.seq - checkpoint_seq > 200 + 8 * messages + len(state.inbox) // 4
 
 
 def save(state: State) -> bytes:

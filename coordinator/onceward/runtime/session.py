@@ -1,8 +1,10 @@
 """A session's API. A handle is cheap, and holds nothing but its name, agent and deps."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Literal
 
 import anyio
@@ -12,11 +14,11 @@ from onceward.core.draft import ASK, Draft
 from onceward.core.loop import Wish
 from onceward.core.state import State, summarise
 from onceward.runtime import content, copies, views, workspace
+from onceward.runtime.change import Change
 from onceward.runtime.errors import AgentRequired, CoordinatorClosed, LimitExceeded, NotFound, SessionBusy
 from onceward.runtime.feed import Feed
 from onceward.runtime.handles import Operations
-from onceward.runtime.jobs import ModelJob
-from onceward.runtime.live import Change
+from onceward.runtime.model_job import ModelJob
 from onceward.runtime.views import CallResult, Receipt, TurnResult, Undone, View
 from onceward_eventlog import events as e
 from onceward_eventlog.reader import Reader
@@ -46,7 +48,7 @@ class Session(Operations):
         """
         item, change = self._input(text, id, mode, images)
         if start and self._agent:
-            change.wish = lambda state, _: None if _has_run(state, item.id) else Wish()
+            change.wish = lambda state, seq: None if _has_run(state, item.id, seq) else Wish()
         await self._submit(change)
         return Receipt(self.name, item.id, change.value)
 
@@ -62,6 +64,7 @@ class Session(Operations):
         With no open turn this starts the next input, or else returns the last turn's result. Input that a
         stop left in the inbox starts only with `queued`. `take_over` ousts an owner that is still alive.
         """
+        self._refuse_from_inside()
         first_seen: list[str | None] = []
 
         def target(draft: Draft) -> int:
@@ -74,8 +77,7 @@ class Session(Operations):
             # Only the owner seen first is ousted: a takeover that read before another's claim must lose.
             wish=lambda state, turn: Wish(True, first_seen[0], queued),
             until=_has_ended,
-            agent=self._agent,
-            deps=self._deps,
+            caller=self._caller(),
         )
         await self._submit(change)
         if not change.value:
@@ -106,14 +108,15 @@ class Session(Operations):
         text = content.checked_text(text, "a prompt", blank=bool(images))
         item = e.InputAdmitted(input_id, text, mode, kind, content.store_images(images, blobs))
         decide = partial(controls.send, item=item, blobs=blobs, new_key=random_hex(32))
-        return item, Change(decide, event_id=item.event_id(), agent=self._agent, deps=self._deps)
+        return item, Change(decide, caller=self._caller(), input_id=item.id)
 
     async def _run(self, item: e.InputAdmitted, change: Change) -> TurnResult:
         self._need_agent()
-        change.wish = lambda state, _: None if _has_run(state, item.id) else Wish(resumes=True, unholds=True)
-        change.until = lambda state, _: _has_run(state, item.id)
+        wish = Wish(resumes=True, unholds=True)
+        change.wish = lambda state, seq: None if _has_run(state, item.id, seq) else wish
+        change.until = lambda state, seq: _has_run(state, item.id, seq)
         state = (await self._submit(change)).state
-        if not _has_run(state, item.id):
+        if not _has_run(state, item.id, change.value):
             return await self._at_rest(state)
         if state.last and item.id in state.last.inputs:
             return await self._turn_result(state, state.last.turn)
@@ -142,8 +145,7 @@ class Session(Operations):
                     Change(
                         wish=lambda state, _: None if _has_ended(state, turn) else Wish(),
                         until=lambda state, _: _has_ended(state, turn),
-                        agent=self._agent,
-                        deps=self._deps,
+                        caller=self._caller(),
                     )
                 )
         return turn is not None
@@ -171,8 +173,7 @@ class Session(Operations):
         if not change.value:
             found = await self._find(decision)
             if found is None:
-                asked = await self._engine.storage.read(Reader.of_types, self.name, e.ApprovalRequested.type)
-                if any(getattr(record.event, "call", None) == decision.call for record in asked):
+                if await self._find(e.ApprovalRequested(decision.call)):
                     return "withdrawn"
                 raise NotFound(f"no call {decision.call!r} of session {self.name!r} has asked for approval")
             decision = found[0]
@@ -206,7 +207,7 @@ class Session(Operations):
         live = self._engine.live(self.name)
         state = (await live.submit(Change())).state
         alive = self._engine.liveness(self.name)
-        job = live.jobs.get(ASK)
+        job = live.crew.jobs.get(ASK)
         current = isinstance(job, ModelJob) and live.state is state and not job.why
         streaming = content.clean("".join(job.pieces)) if isinstance(job, ModelJob) and current else ""
         return views.view(
@@ -243,7 +244,7 @@ class Session(Operations):
 
     async def undo(self) -> Undone:
         """Revert the last turn that changed files and is not yet undone, or finish an undo that crashed."""
-        if self._need_agent().workspace is None:
+        if self._need_agent().agent.workspace is None:
             raise AgentRequired("undo needs an Agent with a workspace")
         state = await self._existing()
         if state.turn and state.turn.kind == "undo":
@@ -274,7 +275,8 @@ class Session(Operations):
 
     async def delete(self) -> None:
         """Remove the session, its results and its snapshots, and give the space back to the disk."""
-        while not await copies.delete(self._engine, self.name, await self._existing()):
+        self._engine.require_open()
+        while not await copies.delete(self._engine, self.name):
             pass
         await self._state()
 
@@ -283,8 +285,10 @@ def _has_ended(state: State, turn: int) -> bool:
     return state.turn is None or state.turn.number > turn if state.turns >= turn else False
 
 
-def _has_run(state: State, input_id: str) -> bool:
-    """For an input that was admitted: whether its turn is over, or it was withdrawn."""
+def _has_run(state: State, input_id: str, seq: int) -> bool:
+    """For an input that was admitted at `seq`: whether its turn is over, or it was withdrawn."""
     if state.turn and input_id in state.turn.inputs:
         return False
-    return all(item.id != input_id for item in state.inbox)
+    # Every waiter asks after every commit, so none may scan the inbox.
+    at = bisect_left(state.inbox, seq, key=attrgetter("seq"))
+    return at == len(state.inbox) or state.inbox[at].seq != seq

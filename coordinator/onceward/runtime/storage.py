@@ -20,14 +20,17 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 _Read = tuple[Callable[..., Any], tuple[Hashable, ...]]
 
+_MAX_BATCH = 256  # bounds how long one commit holds the write lock, and how many tasks it wakes at once
+
 
 class _Batch(Generic[T, R]):
-    __slots__ = ("error", "finished", "items", "results")
+    __slots__ = ("error", "finished", "items", "over", "results")
 
     def __init__(self) -> None:
         self.items: list[T] = []
         self.results: list[R] | None = None
         self.error: Exception | None = None
+        self.over = False
         self.finished: anyio.Event | None = None  # made only when somebody must wait
 
     async def wait(self) -> None:
@@ -41,7 +44,7 @@ class _Lane(Generic[T, R]):
     def __init__(self, name: str, workers: Workers, work: Callable[[list[T]], list[R]]) -> None:
         self._name, self._workers, self._work = name, workers, work
         self._filling: _Batch[T, R] | None = None
-        self._running: _Batch[T, R] | None = None
+        self._last: _Batch[T, R] | None = None  # each batch waits for the one before it
         self.lock = threading.Lock()  # a cancelled carrier leaves its thread behind, still at work
         self.closed = False
 
@@ -50,6 +53,7 @@ class _Lane(Generic[T, R]):
             batch = self._filling or _Batch()
             place = len(batch.items)
             batch.items.append(item)
+            self._filling = batch if place + 1 < _MAX_BATCH else None
             await (batch.wait() if place else self._carry(batch))
             if batch.error:
                 raise batch.error
@@ -57,20 +61,20 @@ class _Lane(Generic[T, R]):
                 return batch.results[place]
 
     async def _carry(self, batch: _Batch[T, R]) -> None:
-        self._filling = batch
+        before, self._last = self._last, batch
         try:
             await checkpoint()  # lets the others join, and the host's own tasks run
-            if self._running:
-                await self._running.wait()
-            self._filling, self._running = None, batch
+            if before and not before.over:
+                await before.wait()
+            if self._filling is batch:
+                self._filling = None
             batch.results = await self._workers.run(self._name, lambda: self._locked(batch.items))
         except Exception as error:
             batch.error = error
         finally:
-            if self._filling is batch:
-                self._filling = None
-            else:
-                self._running = None
+            batch.over = True
+            if self._last is batch:
+                self._filling = self._last = None
             if batch.finished:
                 batch.finished.set()
 
@@ -86,7 +90,7 @@ class Storage:
 
     def __init__(self, path: Path, host: Host, workers: Workers) -> None:
         self.path = path
-        self._workers = workers
+        self._workers, self._open_writer = workers, host.writer
         with ExitStack() as stack:
             writer = stack.enter_context(closing(host.writer(path)))
             self._reader = stack.enter_context(closing(Reader(path)))
@@ -113,6 +117,7 @@ class Storage:
 
     async def read(self, function: Callable[[Reader, *Ts], T], *arguments: *Ts) -> T:
         """Call `function(reader, *arguments)`. Equal reads that are ready together share their result."""
+        hash(arguments)  # raises here, and not in the batch that others share
         value, error = await self._reads.submit((function, arguments))
         if error:
             raise error
@@ -131,7 +136,7 @@ class Storage:
         """Run a long job on a connection of its own, so that no turn waits behind it."""
 
         def run() -> T:
-            with closing(kind(self.path)) as connection:
+            with closing(self._open_writer(self.path) if kind is Writer else Reader(self.path)) as connection:
                 return job(connection)
 
         return await self._workers.run("upkeep", run)

@@ -6,6 +6,7 @@ is woken later. That bound is the longest that a slow disk or a slow tool can ho
 """
 
 import contextvars
+import os
 import sys
 import threading
 import time
@@ -41,6 +42,7 @@ class Threads:
     def __init__(self) -> None:
         self._loop = anyio.lowlevel.current_token()
         self._loop_thread = threading.get_ident()
+        self._pid = os.getpid()
         self._idle: list[SimpleQueue[_Task | None]] = []
         self._slow: set[str] = set()
         self._closed = False
@@ -75,7 +77,7 @@ class Threads:
         """Call `function` on the event loop, from any thread. After the loop has ended, do nothing."""
         if threading.get_ident() == self._loop_thread:
             function()
-        else:
+        elif os.getpid() == self._pid:  # in a forked child nobody would answer
             with suppress(RuntimeError):
                 anyio.from_thread.run_sync(function, token=self._loop)
 

@@ -4,11 +4,15 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from onceward.core import steps
+from onceward.core.draft import CAPTURE, Capture
 from onceward.core.state import State
 from onceward.runtime.agent import Agent
+from onceward.runtime.change import Caller
 from onceward.runtime.commands import Command, CommandContext
 from onceward.runtime.content import clean
 from onceward.runtime.errors import NotFound, OncewardError
+from onceward.runtime.job import Fact, Job, Why
 from onceward.runtime.views import TurnResult, Undone
 from onceward_eventlog.events import StepEnded, WorkspaceCaptured, WorkspaceUndone
 from onceward_eventlog.reader import Reader
@@ -31,7 +35,23 @@ def _theirs(changes: list[FileChange]) -> list["Change"]:
     return [Change(change.path, change.before, change.after) for change in changes]
 
 
-async def capture(live: "Live", agent: Agent, since: str | None) -> WorkspaceCaptured:
+class CaptureJob(Job):
+    def __init__(self, live: "Live", caller: Caller, capture: Capture) -> None:
+        super().__init__(live, caller, CAPTURE)
+        self.capture = capture
+
+    def interrupt(self, why: Why) -> None:
+        if why == "close":  # a stop waits for it, so that what the turn changed can still be undone
+            super().interrupt(why)
+
+    async def perform(self) -> Fact | None:
+        with self.scope:
+            event = await _capture(self.live, self.agent, self.capture.since)
+            return lambda draft: steps.record_capture(draft, self.capture, event)
+        return None
+
+
+async def _capture(live: "Live", agent: Agent, since: str | None) -> WorkspaceCaptured:
     """A snapshot that fails is recorded as skipped. It never fails the turn."""
     engine, key, root, after = live.engine, live.state.key, agent.workspace, since is not None
     if root is None:
