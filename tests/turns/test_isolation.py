@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import sqlite3
 import threading
 from contextlib import closing
@@ -74,6 +75,7 @@ def test_the_event_loop_shutting_down_is_a_hand_off(db, during):
     assert (rows(db, "Tool.Settled", "Turn.Ended"), rows(db)[-1]["type"]) == ([], "Step.Released")
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # asyncio drops tasks not yet started
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_ctrl_c_inside_an_async_tool_reaches_the_host(db, backend):
     @tool
@@ -86,6 +88,7 @@ def test_ctrl_c_inside_an_async_tool_reaches_the_host(db, backend):
 
     with pytest.raises(KeyboardInterrupt):
         anyio.run(main, backend=backend)
+    gc.collect()
     assert "error" not in outcomes(db)
 
 

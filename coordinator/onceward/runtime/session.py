@@ -111,6 +111,7 @@ class Session(Operations):
         return item, Change(decide, caller=self._caller(), input_id=item.id)
 
     async def _run(self, item: e.InputAdmitted, change: Change) -> TurnResult:
+        self._refuse_from_inside()
         self._need_agent()
         wish = Wish(resumes=True, unholds=True)
         change.wish = lambda state, seq: None if _has_run(state, item.id, seq) else wish
