@@ -20,6 +20,13 @@ SCRIPTS = {
         C takeover
         A takeover
     """,
+    "a serial call waits for one that still runs here, though a rival has settled it": """
+        replies slow text serial
+        A run
+        wait 0.5
+        B takeover
+        A takeover
+    """,
     "an input is sent, withdrawn and sent again in one commit": """
         set disk slow
         A run

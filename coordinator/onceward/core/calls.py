@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import chain
 
 from msgspec import Struct
 
@@ -150,7 +151,8 @@ def _has_room(draft: Draft, call: Call, ahead: list[Call], running: int) -> bool
         return False
     rule = world.rule(call)
     if rule.resource is not None:
-        if any(_conflict(rule, world.rule(other)) for other in ahead):
+        here = (other for other in world.calls_here() if draft.busy(other.id))
+        if any(_conflict(rule, world.rule(other)) for other in chain(ahead, here)):
             return False
         if any(_conflict(rule, world.rule(other)) for other in world.lingering):
             _close(draft, _latest(draft, call), "an earlier call that it must not overlap is still running")

@@ -66,6 +66,7 @@ class World(Struct):
     lingering: tuple[Call, ...]  # recorded as unknown, yet known to be running here still
     worked_ms: int
     closing: bool
+    calls_here: Callable[[], Collection[Call]] = tuple  # those in `busy`, which a rival may have settled
 
 
 class Ask(Struct, frozen=True):

@@ -149,8 +149,9 @@ class Live:
                 self._senders.setdefault(change.input_id, change.caller)
         callers = (change.caller for change in changes if change.wish or isinstance(change, OperationChange))
         if changes and not (self._caller and self._working) and (caller := next(filter(None, callers), None)):
+            if not self._caller or self._caller.agent is not caller.agent:
+                self._rules.clear()
             self._caller = self._driver = caller
-            self._rules.clear()
 
     def _record(self, draft: Draft, reports: list[Report]) -> None:
         for at, (job, fact, late) in enumerate(reports):
@@ -247,8 +248,19 @@ class Live:
         policy = self._caller.agent.policy if self._caller else None
         worked_ms = clock_ms + self._offset_ms
         return World(
-            engine.me, policy, self._rule, self._alive, crew.jobs, lingering, worked_ms, engine.closing
+            engine.me,
+            policy,
+            self._rule,
+            self._alive,
+            crew.jobs,
+            lingering,
+            worked_ms,
+            engine.closing,
+            self._calls_here,
         )
+
+    def _calls_here(self) -> list[Call]:
+        return [job.call for job in self.crew.jobs.values() if isinstance(job, CallJob)]
 
     def _alive(self, owner: str) -> bool:
         if alive := self.engine.alive(owner):

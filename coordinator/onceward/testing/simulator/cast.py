@@ -84,6 +84,11 @@ async def serial(ctx: ToolContext) -> str:
     return await _act(ctx, "serial")
 
 
+@tool(serial=True, read_only=True)
+def slow(ctx: ToolContext) -> Any:
+    return Blocking(lambda: _act(ctx, "slow", 2 * _TIMEOUT_SECONDS))
+
+
 async def _look_up(ctx: ToolContext) -> object:
     world = ctx.deps.world
     await asyncio.sleep(_HALF_SECONDS)
@@ -120,7 +125,7 @@ async def fail(ctx: CommandContext, text: str) -> None:
     raise RuntimeError(await _act(ctx, "fail"))
 
 
-TOOLS = {it.name: it for it in (pay, post, gated, put, flaky, hang, late, serial, book, edit)}
+TOOLS = {it.name: it for it in (pay, post, gated, put, flaky, hang, late, serial, slow, book, edit)}
 COMMANDS = (note, ask, fail)
 MISHAPS = ("retry", "overflow", "fatal", "silent", "empty", "junk", "pause", "refusal", "cut", "broken")
 
