@@ -28,15 +28,20 @@ def outcomes(ledger):
     return [call.outcome for story in ledger.stories.values() for call in story.calls.values()]
 
 
-def test_generated_schedules_break_no_invariant_and_reach_nearly_everything():
-    reached = explore(500, seed=0)
-    assert reached["schedules"] == 500
-    missed = {tag for tag in EVENT_TYPES if not reached[f"event {tag}"]}
-    assert missed <= {"Workspace.Undone"}  # which is rare, and has a script below
-    moves = {name for name in vars(Caller) if not name.startswith("_")}
-    assert {name for name in moves if not reached[f"move {name}"]} == {"finish", "prove"}
-    faults = {name.split()[1] for name in reached if name.startswith("fault")}
-    assert faults >= {"crash", "pause", "takeover", "power", "busy", "full", "doubt", "model", "clock"}
+def test_generated_schedules_break_no_invariant_and_reach_everything():
+    moves = {name for name in vars(Caller) if not name.startswith("_")} - {"finish", "prove"}
+    faults = ("crash", "pause", "takeover", "clock jump", "model retry", "power before commit")
+    faults += ("busy before commit", "full before commit", "doubt before commit")
+    wanted = {f"move {name}" for name in moves} | {f"fault {name}" for name in faults}
+    wanted |= {
+        f"event {tag}" for tag in EVENT_TYPES if tag != "Workspace.Undone"
+    }  # rare; it has a script below
+    reached = Counter()
+    for seed in range(20):
+        reached += explore(100, seed)
+        if seed >= 2 and wanted <= reached.keys():
+            break
+    assert wanted - reached.keys() == set()
 
 
 def test_a_script_always_gives_the_same_log_and_the_order_changes_it():

@@ -58,6 +58,7 @@ class Story:
         self.endings: list[e.TurnEnded] = []
         self.kind = "prompt"
         self.stop: e.TurnStopRequested | None = None
+        self.held = False  # by a stop, until new input comes
         self.tokens = [0]  # spent, by `seq`
         self.worked_ms = 0
         self._budget = Bounds()
@@ -93,15 +94,16 @@ class Story:
             case e.InputAdmitted():
                 require(event.id not in self.inputs, "input-once", f"{event.id} was admitted twice")
                 self.inputs[event.id] = self.inbox[event.id] = event
+                self.held = False
             case e.InputDelivered() | e.InputWithdrawn():
                 self._take(event)
             case e.TurnStarted():
                 follows = not self.turn and event.turn == len(self.endings) + 1
                 require(follows, "one-ending", f"turn {event.turn} started out of turn")
-                self.turn, self.stop, self._budget = event.turn, None, event.budget
+                self.turn, self.stop, self.held, self._budget = event.turn, None, False, event.budget
                 self._began, self._delivered, self._replies = (self.tokens[-1], self.worked_ms), [], 0
             case e.TurnStopRequested():
-                self.stop = event
+                self.stop, self.held = event, event.bound is None
             case e.TurnEnded():
                 self._end_turn(event)
             case e.StepClaimed():

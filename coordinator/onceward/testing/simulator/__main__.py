@@ -1,5 +1,6 @@
 """`python -m onceward.testing.simulator`: a long run, with counts of what it reached."""
 
+import gc
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -24,7 +25,7 @@ def main(schedules: int, seed: int, jobs: int, script: Path | None) -> None:
     started, reached = time.monotonic(), Counter[str]()
     counts = [min(_BATCH, schedules - done) for done in range(0, schedules, _BATCH)]
     seeds = [seed * 1_000_000 + number for number in range(len(counts))]
-    pool = ProcessPoolExecutor(jobs)
+    pool = ProcessPoolExecutor(jobs, initializer=gc.set_threshold, initargs=(20_000,))  # a tenth faster
     try:
         if script:
             play(script.read_text(encoding="utf-8"), reached)

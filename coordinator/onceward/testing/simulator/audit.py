@@ -88,6 +88,8 @@ class Audit:
         match event:
             case e.StepClaimed():
                 self._claimed(process, story, event)
+            case e.TurnStarted() if story.held:
+                require(story.name in process.unholds, "stop", "input that a stop held started unasked")
             case e.ToolFailed():
                 call = story.calls[event.call]
                 require(call.failures + 1 < RETRY.attempts, "retries", f"{call} is retried too often")
@@ -203,7 +205,7 @@ class Audit:
         return str(token)
 
     def answered(self, process: "Process", request: asyncio.Task[Any]) -> None:
-        move = process.requests.pop(request)
+        _, move = process.requests.pop(request)
         error = None if request.cancelled() else request.exception()
         if error is None or process.dead or isinstance(error, _REFUSALS):
             return

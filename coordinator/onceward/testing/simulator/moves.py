@@ -1,8 +1,8 @@
 """What callers do. Each move is a request through the public API, and holds its answer to the ledger."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -62,6 +62,7 @@ class Caller:
 
     async def run(self, word: str = "") -> None:
         text, input_id = self._input(word)
+        self._process.unholds.add(self._name)
         self._result(await self._session.run(text, id=input_id))
 
     async def send(self, word: str = "") -> None:
@@ -81,10 +82,13 @@ class Caller:
             self._told(lambda story: e.InputWithdrawn(input_id) in story.events, f"that {input_id} is gone")
 
     async def resume(self, word: str = "") -> None:
+        if word == "queued":
+            self._process.unholds.add(self._name)
         self._result(await self._session.resume(queued=word == "queued"))
 
     async def takeover(self) -> None:
         self._process.takeovers[self._name] += 1
+        self._process.unholds.add(self._name)
         self._result(await self._session.resume(take_over=True, queued=True))
 
     async def glance(self) -> None:
@@ -267,12 +271,6 @@ class Caller:
         fine = result.status in ("completed", "over_budget")
         self._world.ledger.require(fine, "liveness", f"the next prompt is {result.status}: {result.error}")
         await self.view()
-
-
-def request(
-    process: "Process", session: str, verb: str, *words: str
-) -> Callable[[], Coroutine[Any, Any, Any]]:
-    return lambda: getattr(Caller(process, session), verb)(*words)
 
 
 def _queued(story: Story, seq: int) -> list[str]:

@@ -61,13 +61,14 @@ class Process(Host):
         self.traps: list[Trap] = []
         self.closing, self.opened = asyncio.Event(), asyncio.Event()
         self.coordinator = Coordinator(world.disk.path, grace_seconds=_GRACE_SECONDS, host=self)
-        self.requests: dict[asyncio.Task[Any], str] = {}  # that have yet to return, with their moves
+        self.requests: dict[asyncio.Task[Any], tuple[str, str]] = {}  # unanswered: the session and the move
 
         # For `Audit`: what this process knows, and what its callers have entitled it to.
         self.seen: dict[Story, int] = {}
         self.claimed: dict[str, tuple[Story, int]] = {}  # by session: its last claim's token
         self.handed: set[tuple[str, int]] = set()  # the session key and token of each handle given to it
         self.takeovers: Counter[str] = Counter()
+        self.unholds: set[str] = set()  # sessions whose inbox it was asked to start, even after a stop
 
         self._sessions: dict[str, Session] = {}
         self._release: Callable[[], None] = lambda: None
@@ -205,7 +206,7 @@ class Process(Host):
             await asyncio.sleep(delay * _SLOW_DISK_SECONDS if self.world.setup.disk == "slow" else 0)
         await self.halt_here()
 
-    def ask(self, move: str, request: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def ask(self, session: str, move: str, request: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Make a request of the coordinator, in the background."""
 
         async def once_open() -> None:
@@ -213,7 +214,7 @@ class Process(Host):
             await request()
 
         task = self.loop.create_task(once_open())
-        self.requests[task] = move
+        self.requests[task] = (session, move)
         task.add_done_callback(partial(self.world.audit.answered, self))
 
 

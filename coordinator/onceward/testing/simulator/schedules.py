@@ -71,7 +71,12 @@ _SETTINGS = {
     "checkpoints": ["", "1", "7"],
 }
 _CASTS = ("A", "AB", "AB", "AAB", "ABC")
-_OPENINGS = ("A run", "A run", "A run", "A send only\nA drive", "A send only\nA model\nwait 0.5")
+_ASKED = "A send only\nA model\nwait 0.5"
+_OPENINGS = (
+    *["A run"] * 8,
+    *("A send only\nA drive", _ASKED, f"{_ASKED}\nA seal\nB call"),
+    f"{_ASKED}\nA pause before Tool.Admitted\nA call\nB call\nwake",
+)
 
 
 @cache

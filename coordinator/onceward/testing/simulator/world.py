@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from random import Random
 
 from attrs import define
@@ -12,10 +13,10 @@ from attrs import define
 from onceward.runtime.handles import StepHandle
 from onceward.testing.disk import Commit, Disk
 from onceward.testing.ledger import Ledger
-from onceward.testing.simulator import moves
 from onceward.testing.simulator.audit import Audit
 from onceward.testing.simulator.cast import is_reply
 from onceward.testing.simulator.folders import Folders
+from onceward.testing.simulator.moves import Caller
 from onceward.testing.simulator.process import Process, Trap
 from onceward.testing.story import CallStory
 from onceward.testing.verify import verify
@@ -85,11 +86,10 @@ class World:
                 self._process(name).traps.append(Trap(fault, when, point))
             case [name, "crash" | "pause" | "close" as fault]:
                 self._strike(name, fault)
-            case [name, verb, *words] if verb[0] != "_" and hasattr(moves.Caller, verb):
+            case [name, verb, *words] if verb[0] != "_" and hasattr(Caller, verb):
                 name, _, session = name.partition(":")
                 self.reached[f"move {verb}"] += 1
-                process = self._process(name)
-                process.ask(line, moves.request(process, session or "main", verb, *words))
+                self._ask(self._process(name), session or "main", verb, *words)
             case _:
                 raise ValueError(f"cannot read the line {line!r}")
         if not line.endswith("&"):
@@ -100,6 +100,10 @@ class World:
         if name not in self.processes:
             self.processes[name] = Process(self, name)
         return self.processes[name]
+
+    def _ask(self, process: Process, session: str, verb: str, *words: str) -> None:
+        request = partial(getattr(Caller(process, session), verb), *words)
+        process.ask(session, " ".join([f"{process.name}:{session}", verb, *words]), request)
 
     def _strike(self, name: str, fault: str) -> None:
         if process := self.processes.get(name):
@@ -158,9 +162,9 @@ class World:
         for process in self.processes.values():
             process.paused = False
             process.traps.clear()
-        self._run(
-            _HEALING_SECONDS, until=lambda: not any(it.closing.is_set() for it in self.processes.values())
-        )
+        # First with no help, as a new caller's commits could hide a lost wake-up.
+        self._run(_HEALING_SECONDS, until=lambda: not self._under_way())
+        self.ledger.require(not self._under_way(), "liveness", f"{self._under_way()} never finished")
         for _ in range(_HEALING_ROUNDS):
             if not self._unfinished():
                 break
@@ -175,14 +179,26 @@ class World:
         healer = self._process("A")
         before = set(healer.requests)
         for session in sessions:
-            healer.ask(f"A:{session} {verb}", moves.request(healer, session, verb))
+            self._ask(healer, session, verb)
         self._run(_HEALING_SECONDS, until=lambda: healer.requests.keys() <= before)
         self.ledger.require(healer.requests.keys() <= before, "liveness", f"{self._unfinished()} is stuck")
         self.ledger.check()
 
+    def _under_way(self) -> str:
+        """What must finish by itself. A step that an outside engine began may wait for that engine."""
+        living = {process.me for process in self.processes.values()}
+        left = [f"the close of {it.name}" for it in self.processes.values() if it.closing.is_set()]
+        for story in self.ledger.stories.values():
+            owned = story.owned and story.claim and story.claim.owner in living
+            if owned and not story.deleted and story.name not in self.handles:
+                left.append(f"a step of {story.name}")
+        for process in self.processes.values():
+            left += [f"`{move}`" for name, move in process.requests.values() if name not in self.handles]
+        return ", ".join(left)
+
     def _unfinished(self) -> str:
         left = [f"session {story.name}" for story in self.ledger.stories.values() if not story.at_rest]
-        left += [f"`{move}`" for process in self.processes.values() for move in process.requests.values()]
+        left += [f"`{move}`" for process in self.processes.values() for _, move in process.requests.values()]
         return ", ".join(left + ["a tool"] * self.audit.tools_are_running)
 
     def check(self) -> None:
