@@ -45,22 +45,26 @@ class History(Sequence[Message]):
 
     def plus(self, messages: Iterable[Message]) -> "History":
         if len(self._items) != self._length:  # a draft that was never committed wrote past our end
-            return History([*self, *messages])
+            messages = list(messages)
+            written = self._items[self._length : self._length + len(messages)]
+            if written != messages[: len(written)]:
+                return History([*self, *messages])
         longer = History.__new__(History)
         longer._items, longer._answered = self._items, self._answered
-        longer.tokens, longer.images = self.tokens, self.images
+        longer._length, longer.tokens, longer.images = self._length, self.tokens, self.images
         longer._extend(messages)
         return longer
 
     def _extend(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            if message.answers:
-                self._answered[message.answers] = len(self._items)
+            if self._length == len(self._items):
+                self._items.append(message)
+                if message.answers:
+                    self._answered[message.answers] = self._length
             if message.images:
                 self.images += tuple(image.digest for image in message.images)
             self.tokens += estimate(message)
-            self._items.append(message)
-        self._length = len(self._items)
+            self._length += 1
 
     def can_use(self, wire_id: str) -> bool:
         return self._answered.get(wire_id, self._length) >= self._length and bool(_valid_wire_id(wire_id))
