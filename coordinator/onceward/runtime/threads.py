@@ -22,6 +22,7 @@ import anyio.lowlevel
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 0.001
+_RUNS_BEFORE_WAITING_AGAIN = 8  # work may be slow only because the loop that went on keeps the GIL from it
 _MAX_IDLE_WORKERS = 64
 
 
@@ -44,7 +45,7 @@ class Threads:
         self._loop_thread = threading.get_ident()
         self._pid = os.getpid()
         self._idle: list[SimpleQueue[_Task | None]] = []
-        self._slow: set[str] = set()
+        self._slow: dict[str, int] = {}  # kind -> runs left that are not waited for in place
         self._closed = False
 
     async def run(self, kind: str, function: Callable[[], T]) -> T:
@@ -52,7 +53,9 @@ class Threads:
         inbox = self._idle.pop() if self._idle else self._start_worker()
         task = _Task(function)
         inbox.put(task)
-        if kind in self._slow or not task.done.acquire(timeout=_PATIENCE_SECONDS):
+        if self._slow.get(kind) or not task.done.acquire(timeout=_PATIENCE_SECONDS):
+            # Marked at once, or each of many calls that start together would hold the loop in turn.
+            self._slow[kind] = self._slow.get(kind) or _RUNS_BEFORE_WAITING_AGAIN
             # Enlist, then look; the worker does the reverse. So one of us always sees the other.
             task.waker = anyio.Event()
             try:
@@ -61,10 +64,7 @@ class Threads:
             except BaseException:
                 inbox.put(None)
                 raise
-            if task.seconds > _PATIENCE_SECONDS:
-                self._slow.add(kind)
-            else:
-                self._slow.discard(kind)
+            self._slow[kind] = max(self._slow[kind] - 1, 0) if task.seconds > _PATIENCE_SECONDS else 0
         if len(self._idle) < _MAX_IDLE_WORKERS and not self._closed:
             self._idle.append(inbox)
         else:
