@@ -15,6 +15,7 @@ from onceward_eventlog import schema
 from onceward_eventlog.errors import DatabaseTooNew, DatabaseUnwritable, NotOurDatabase, typed_errors
 
 BUSY_SECONDS = 10.0
+POLL_SECONDS = 0.001  # the longest pause between two tries for the write lock
 _PAGE_BYTES = 2048  # at 4096, a result of just over 2 KB would leave a third of each page empty
 _MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEMS = {
@@ -64,7 +65,7 @@ def insist(connection: sqlite3.Connection, statement: str) -> list[tuple[object,
             deadline = deadline or time.monotonic() + BUSY_SECONDS
             if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
                 raise
-        time.sleep(random.uniform(0.0001, 0.001))
+        time.sleep(random.uniform(POLL_SECONDS / 10, POLL_SECONDS))
 
 
 def roll_back(connection: sqlite3.Connection) -> None:

@@ -59,7 +59,7 @@ def _index(writer: Writer) -> None:
             end = min(head, reach + _POSITIONS_A_COMMIT)
             connection.execute(_FILL, (reach, end))
             connection.execute("UPDATE search_reach SET position = ?", (end,))
-        writer.checkpoint()
+        writer.give_way()
 
 
 def forget(connection: sqlite3.Connection, stream: int) -> None:

@@ -12,6 +12,7 @@ from onceward_eventlog.errors import typed_errors
 from onceward_eventlog.writer import Writer
 
 TOMBSTONE = "Session.Deleted"
+_PAGES_A_COMMIT = 1000
 
 
 @contextmanager
@@ -63,7 +64,11 @@ def delete(writer: Writer, stream: int, seq: int) -> bool:
 
 def _vacuum(writer: Writer) -> None:
     with writer.transaction() as connection:
-        # The sqlite3 module steps this pragma only once, and each step frees one page.
-        for _ in range(connection.execute("PRAGMA freelist_count").fetchall()[0][0]):
-            connection.execute("PRAGMA incremental_vacuum(1)").fetchall()
+        [(free,)] = connection.execute("PRAGMA freelist_count").fetchall()
+    for left in range(free, 0, -_PAGES_A_COMMIT):
+        writer.give_way()
+        with writer.transaction() as connection:
+            # The sqlite3 module steps this pragma only once, and each step frees one page.
+            for _ in range(min(left, _PAGES_A_COMMIT)):
+                connection.execute("PRAGMA incremental_vacuum(1)").fetchall()
     writer.checkpoint(shrink=True)

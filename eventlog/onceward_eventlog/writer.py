@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from onceward_eventlog import codec
-from onceward_eventlog.database import connect, insist, roll_back, transaction
+from onceward_eventlog.database import POLL_SECONDS, connect, insist, roll_back, transaction
 from onceward_eventlog.errors import typed, typed_errors
 from onceward_eventlog.events import Event, StepClaimed, TurnStarted
 from onceward_eventlog.values import Summary
@@ -187,6 +187,11 @@ class Writer:
                 finally:
                     roll_back(connection)
                     connection.execute("PRAGMA cache_size=-2000")
+
+    def give_way(self) -> None:
+        """Between the commits of a long job. Others poll for the lock, and would never find it free."""
+        self.checkpoint()
+        time.sleep(2 * POLL_SECONDS)
 
     def checkpoint(self, *, shrink: bool = False) -> None:
         """Move the WAL into the database, so that it can be reused.

@@ -15,7 +15,7 @@ from onceward.runtime.errors import NotFound, OncewardError
 from onceward.runtime.job import Fact, Job, Why
 from onceward.runtime.views import TurnResult, Undone
 from onceward_eventlog.events import StepEnded, WorkspaceCaptured, WorkspaceUndone
-from onceward_eventlog.reader import Reader
+from onceward_eventlog.reader import Reader, Record
 from onceward_eventlog.values import FileChange
 from onceward_tools import describe
 
@@ -66,11 +66,16 @@ async def _capture(live: "Live", agent: Agent, since: str | None) -> WorkspaceCa
     return WorkspaceCaptured(after, taken.tree, changed, tuple(taken.left_out))
 
 
+async def _scan(engine: "Engine", session: str, *tags: str) -> list[Record]:
+    """It reads the whole session, so it keeps out of the reads that turns wait for."""
+    return await engine.storage.apart(Reader, lambda reader: Reader.of_types(reader, session, *tags))
+
+
 async def _by_turn(engine: "Engine", session: str) -> tuple[dict[int, list[StepEnded]], set[int]]:
     """The sealed steps that changed files, by turn, and the turns that are undone."""
     sealed: dict[int, list[StepEnded]] = {}
     undone_turns = set()
-    for record in await engine.storage.read(Reader.of_types, session, StepEnded.type, WorkspaceUndone.type):
+    for record in await _scan(engine, session, StepEnded.type, WorkspaceUndone.type):
         if isinstance(record.event, WorkspaceUndone):
             undone_turns.add(record.event.turn)
         elif isinstance(record.event, StepEnded) and record.event.changes:
@@ -103,7 +108,7 @@ async def diff(engine: "Engine", state: State, changed: list[FileChange]) -> str
 
 async def _skipped(engine: "Engine", session: str) -> dict[int, str]:
     """The turns that may have changed files unrecorded, and why."""
-    records = await engine.storage.read(Reader.of_types, session, WorkspaceCaptured.type)
+    records = await _scan(engine, session, WorkspaceCaptured.type)
     return {
         record.turn: record.event.skipped
         for record in records
@@ -142,7 +147,7 @@ def undo_command(live: "Live") -> Command:
 
 
 async def undone(engine: "Engine", session: str, result: TurnResult) -> Undone:
-    for record in await engine.storage.read(Reader.of_types, session, WorkspaceUndone.type):
+    for record in await _scan(engine, session, WorkspaceUndone.type):
         if record.turn == result.turn and isinstance(event := record.event, WorkspaceUndone):
             return Undone(event.turn, list(event.restored), dict(event.refused))
     raise OncewardError(f"the undo did not finish ({result.error or result.status}); run it again")
