@@ -5,7 +5,8 @@
 The cost is the time for one unit of work. "Growth" is the cost at the large size over the cost at the usual
 one: 1 is linear, 10 is quadratic, and below 1 a fixed cost is being shared. "Plain steps" is the cost at the
 large size over that of a step of the plain loop in the same run. The stall is the longest that a timer on
-the host's event loop was late, at the large size. Each case runs in a fresh process with default settings.
+the host's event loop was late, and the wait is the longest that a `send` to another session took meanwhile,
+both at the large size. Each case runs in a fresh process with default settings.
 """
 
 import time
@@ -15,14 +16,14 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import anyio
+import commands
 import workloads as w
 
 from onceward import Agent, BlockingCoordinator, Coordinator, tool
 from onceward.models import Reply
-from onceward.testing.verify import verify
+from onceward.testing import Scenario, check_crash_safety, replay, verify
 
 TIMER_SECONDS = 0.002
-USUAL_ROUNDS = 3
 
 
 class Case(NamedTuple):
@@ -31,18 +32,21 @@ class Case(NamedTuple):
     unit: str
     function: Any
     backend: str = "asyncio"
+    usual_rounds: int = 3
 
 
 class Watch:
     seconds = 0.0
-    stall = None
+    stall = wait = None
 
     @asynccontextmanager
-    async def __call__(self, *, on_the_loop=True):
+    async def __call__(self, *, on_the_loop=True, neighbour=None):
         """Time the block. Work that is not `on_the_loop` has no stall to report."""
         async with anyio.create_task_group() as tasks:
             if on_the_loop:
                 await tasks.start(self._notice_stalls)
+            if neighbour:
+                await tasks.start(self._notice_waits, neighbour)
             started = time.perf_counter()
             yield
             self.seconds = time.perf_counter() - started
@@ -56,6 +60,17 @@ class Watch:
             due = time.perf_counter() + TIMER_SECONDS
             await anyio.sleep(TIMER_SECONDS)
             self.stall = max(self.stall, time.perf_counter() - due)
+
+    async def _notice_waits(self, session, task_status):
+        await session.send("hello", start=False)
+        self.wait = 0.0
+        task_status.started()
+        while True:
+            await anyio.sleep(0.01)
+            started = time.perf_counter()
+            with anyio.CancelScope(shield=True):
+                await session.send("hello", start=False)
+            self.wait = max(self.wait, time.perf_counter() - started)
 
 
 @tool
@@ -91,12 +106,13 @@ class Talker:
 # Driving
 
 
-async def steps(db, size, watch, *, agent=w.stepper, readers=0):
-    async def follow(feed):
-        async for record in feed:
-            if record.type == "Turn.Ended":
-                return
+async def follow(feed):
+    async for record in feed:
+        if record.type == "Turn.Ended":
+            return
 
+
+async def steps(db, size, watch, *, agent=w.stepper, readers=0):
     async with Coordinator(db, agent()) as coordinator, watch(), anyio.create_task_group() as tasks:
         for _ in range(readers):
             tasks.start_soon(follow, coordinator.session("s").events())
@@ -172,11 +188,11 @@ async def processes(db, size, watch):
         pipes = [stack.enter_context(w.partner(one_of_four, db, name, size // 4)) for name in "abcd"]
         for pipe in pipes:
             pipe.recv()
-        async with watch(on_the_loop=False):
+        async with Coordinator(db) as coordinator, watch(neighbour=coordinator.session("neighbour")):
             for pipe in pipes:
                 pipe.send("go")
             for pipe in pipes:
-                pipe.recv()
+                await w.receive(pipe)
 
 
 # Working on a stored session
@@ -193,7 +209,7 @@ def stored(action):
 
     async def case(db, size, watch):
         await fill(db, size)
-        async with Coordinator(db) as coordinator, watch():
+        async with Coordinator(db) as coordinator, watch(neighbour=coordinator.session("neighbour")):
             await action(coordinator, coordinator.session("s"))
 
     return case
@@ -213,11 +229,32 @@ async def approve_twice(db, size, watch):
                 await session.approve(result.approvals[0].call_id)
 
 
-async def verifying(db, size, watch):
+async def checking(db, size, watch, *, check):
     await fill(db, size)
     async with watch(on_the_loop=False):
-        if problems := verify(db).problems:
-            raise RuntimeError(problems)
+        if not (report := check(db)).ok:
+            raise RuntimeError(report)
+
+
+async def crash_kit(db, size, watch):
+    def scenario():
+        return Scenario(agent=w.stepper(), prompt=str(size))
+
+    async with watch(on_the_loop=False):
+        await anyio.to_thread.run_sync(check_crash_safety, scenario)
+
+
+async def followed_sessions(db, size, watch):
+    async with Coordinator(db, w.stepper()) as coordinator, watch(), anyio.create_task_group() as tasks:
+        for number in range(size):
+            tasks.start_soon(follow, coordinator.session(f"s{number}").events())
+        await w.run_many(coordinator, range(size), 1)
+
+
+async def waiters(db, size, watch):
+    async with Coordinator(db, w.long_liver()) as coordinator, watch(), anyio.create_task_group() as tasks:
+        for _ in range(size):
+            tasks.start_soon(w.run, coordinator.session("s"), 0)
 
 
 def using(used):
@@ -244,12 +281,16 @@ CASES = {
     "calls-gated": Case("gated calls in one step", 51, "call", partial(approvals, in_one_step=True)),
     "turns": Case("turns in one session", 500, "turn", turns),
     "queued": Case("inputs queued, then run", 1000, "input", queued),
+    "waiters": Case("callers that wait on one session", 100, "turn", waiters),
+    "feeds": Case("sessions with a reader each", 200, "session", followed_sessions),
     "sessions": Case("sessions at once", 1000, "session", sessions),
     "processes": Case("four processes on one file", 400, "step", processes),
     "busy-loop": Case("a host that computes on the loop, 1 ms at a time", 10, "step", busy_loop),
     "busy-thread": Case("a host that computes on another thread", 5, "step", partial(blocking, busy=True)),
     "load": Case("load and view a session", 1000, "step", stored(lambda _, session: session.view())),
-    "verify": Case("verify", 1000, "step", verifying),
+    "verify": Case("verify", 1000, "step", partial(checking, check=verify)),
+    "replay": Case("replay", 1000, "step", partial(checking, check=lambda db: replay(db, "s", w.stepper()))),
+    "crash-kit": Case("the crash kit", 2, "step", crash_kit),
     "export": Case("export", 1000, "step", stored(lambda it, session: session.export(f"{it.path}.copy"))),
     "import": Case(
         "import",
@@ -262,25 +303,30 @@ CASES = {
     "delete": Case("delete", 1000, "step", stored(lambda _, session: session.delete())),
     "search": Case("the first search", 1000, "step", stored(lambda it, _: it.search("found"))),
 }
+for line in commands.COMMANDS:
+    word, function = line.split()[0], partial(commands.command, line=line)
+    CASES[f"cli-{word}"] = Case(f"`onceward {word}`", 200, "step", function, usual_rounds=1)
 
 
 def measure(db, name):
-    """The seconds for a unit at the usual size and at the large one, and the stall at the large one."""
+    """The seconds for a unit at the usual size and at the large one, and the delays at the large one."""
     case, costs = CASES[name], []
-    for number, size in enumerate([case.size] * USUAL_ROUNDS + [case.size * 10]):
+    for number, size in enumerate([case.size] * case.usual_rounds + [case.size * 10]):
         watch = Watch()
         anyio.run(case.function, db.with_stem(str(number)), size, watch, backend=case.backend)
         costs.append(watch.seconds / size)
-    return median(costs[:-1]), costs[-1], watch.stall
+    return median(costs[:-1]), costs[-1], watch.stall, watch.wait
 
 
 def main():
     names = dict.fromkeys(["plain", *w.chosen(CASES, __doc__)])
-    w.print_head("work", "usual size", "cost, µs", "at 10x, µs", "growth", "plain steps", "stall, ms")
+    w.print_head(
+        "work", "usual size", "cost, µs", "at 10x, µs", "growth", "plain steps", "stall, ms", "wait, ms"
+    )
     plain = None
     for name in names:
         case = CASES[name]
-        usual, large, stall = w.alone(measure, name)
+        usual, large, *delays = w.alone(measure, name)
         plain = plain or large
         w.print_row(
             case.what,
@@ -289,7 +335,7 @@ def main():
             f"{large * 1e6:,.0f}",
             f"{large / usual:.2f}",
             f"{large / plain:.2f}",
-            "" if stall is None else f"{stall * 1000:.0f}",
+            *("" if delay is None else f"{delay * 1000:.0f}" for delay in delays),
         )
 
 
