@@ -5,9 +5,11 @@ from collections import Counter
 import pytest
 from click.testing import CliRunner
 
+from onceward.testing.search import search
 from onceward.testing.simulator import explore, play
 from onceward.testing.simulator.__main__ import main
 from onceward.testing.simulator.moves import Caller
+from onceward.testing.simulator.schedules import schedules
 from onceward_eventlog.codec import EVENT_TYPES
 from tests.simulator.bugs import BUGS
 
@@ -42,6 +44,17 @@ def test_generated_schedules_break_no_invariant_and_reach_everything():
         if seed >= 2 and wanted <= reached.keys():
             break
     assert wanted - reached.keys() == set()
+
+
+def test_a_seed_gives_the_same_schedules_in_another_program():
+    code = (
+        "from onceward.testing.search import search\n"
+        "from onceward.testing.simulator.schedules import schedules\n"
+        "search(schedules(), print, 50, 7, False)"
+    )
+    here = []
+    search(schedules(), here.append, 50, 7, False)
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n".join(here) + "\n"
 
 
 def test_a_script_always_gives_the_same_log_and_the_order_changes_it():

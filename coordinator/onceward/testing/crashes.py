@@ -77,7 +77,7 @@ def check_crash_safety(
     Raise `AssertionError`, naming the faults, if an invariant or the scenario's `check` fails, or if one
     run takes over `timeout` seconds. Return the number of runs.
     """
-    from onceward.testing.search import search, strategies
+    from onceward.testing.search import pick, search, strategies
 
     if isinstance(scenario, Scenario) or not callable(scenario):
         raise TypeError("pass a function that returns a Scenario, so that each run starts afresh")
@@ -96,8 +96,7 @@ def check_crash_safety(
             break
         attempt([_Fault("after", number)])
     if schedules:
-        gaps = strategies.integers(0, max(commits - 1, 0))
-        fault = strategies.builds(_Fault, strategies.sampled_from(list(_FAULTS)), gaps)
+        fault = strategies.builds(_Fault, pick(list(_FAULTS)), pick(range(commits)))
         search(strategies.lists(fault, min_size=1, max_size=_MAX_FAULTS), attempt, schedules, seed, True)
     return runs
 

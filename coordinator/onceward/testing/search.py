@@ -1,6 +1,6 @@
 """Hypothesis, set up to be seeded, quiet, and the same under any profile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 try:
@@ -9,9 +9,20 @@ try:
 except ImportError as error:
     raise ImportError("this needs Hypothesis: pip install 'onceward[testing]'") from error
 
-__all__ = ["search", "strategies"]
+__all__ = ["pick", "search", "strategies"]
 
 T = TypeVar("T")
+
+_FAR = 7**30
+
+
+def pick(options: Sequence[T]) -> strategies.SearchStrategy[T]:
+    """Any of `options`, evenly, shrinking to the first.
+
+    Near zero Hypothesis favours small numbers, and the constants of whichever modules are imported. A seed
+    would then give other cases in another program.
+    """
+    return strategies.integers(_FAR, _FAR + len(options) - 1).map(lambda at: options[at - _FAR])
 
 
 def search(

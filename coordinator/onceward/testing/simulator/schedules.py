@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from onceward.testing.search import pick
 from onceward.testing.search import strategies as st
 from onceward.testing.simulator.cast import MISHAPS, TOOLS
 
@@ -70,12 +71,14 @@ _SETTINGS = {
     "concurrent": ["", "", "", "1", "2"],
     "checkpoints": ["", "1", "7"],
 }
-_CASTS = ("A", "AB", "AB", "AAB", "ABC")
+_CASTS = pick(["A", "AB", "AB", "AAB", "ABC"])
 _ASKED = "A send only\nA model\nwait 0.5"
-_OPENINGS = (
-    *["A run"] * 8,
-    *("A send only\nA drive", _ASKED, f"{_ASKED}\nA seal\nB call"),
-    f"{_ASKED}\nA pause before Tool.Admitted\nA call\nB call\nwake",
+_OPENINGS = pick(
+    [
+        *["A run"] * 8,
+        *("A send only\nA drive", _ASKED, f"{_ASKED}\nA seal\nB call"),
+        f"{_ASKED}\nA pause before Tool.Admitted\nA call\nB call\nwake",
+    ]
 )
 
 
@@ -84,9 +87,9 @@ def _moves(themes: frozenset[str], cast: str) -> st.SearchStrategy[list[str]]:
     """One draw a move, which keeps generating cheap and shrinking direct."""
     size = max(map(len, _THEMES.values()))
     themed = [move for name in sorted(themes) for move in _THEMES[name] * (size // len(_THEMES[name]))]
-    pool = _WAITS * (len(themed) // 12) + _BASICS * (len(themed) // 20) + themed
+    pool = _WAITS * (len(themed) // 8) + _BASICS * (len(themed) // 20) + themed
     moves = [move.replace("@", name).replace("; ", "\n") for move in pool for name in cast]
-    return st.lists(st.sampled_from(moves), min_size=1, max_size=12)
+    return st.lists(pick(moves), min_size=1, max_size=12)
 
 
 @st.composite
@@ -94,24 +97,22 @@ def schedules(draw: st.DrawFn) -> str:
     lines = [f"set {name} {value}" for name, values in _settings() if (value := draw(values))]
     if replies := draw(_replies()):
         lines.append(f"replies {' '.join(replies)}")
-    moves = _moves(draw(_themes()), draw(st.sampled_from(_CASTS)))
-    return "\n".join([*lines, draw(st.sampled_from(_OPENINGS)), *draw(moves), *draw(moves), *draw(moves)])
+    moves = _moves(draw(_themes()), draw(_CASTS))
+    return "\n".join([*lines, draw(_OPENINGS), *draw(moves), *draw(moves), *draw(moves)])
 
 
 @cache
 def _settings() -> list[tuple[str, st.SearchStrategy[str]]]:
-    return [(name, st.sampled_from(values)) for name, values in _SETTINGS.items()]
+    return [(name, pick(values)) for name, values in _SETTINGS.items()]
 
 
 @cache
 def _themes() -> st.SearchStrategy[frozenset[str]]:
-    return st.lists(st.sampled_from(list(_THEMES)), min_size=1, max_size=3).map(frozenset)
+    return st.lists(pick(list(_THEMES)), min_size=1, max_size=3).map(frozenset)
 
 
 @cache
 def _replies() -> st.SearchStrategy[list[str]]:
-    calls = st.lists(st.sampled_from([*TOOLS, "gated", "serial", "pay"]), min_size=1, max_size=3).map(
-        "+".join
-    )
-    reply = st.tuples(st.sampled_from([""] * 24 + ["text"] * 3 + [*MISHAPS]), calls)
+    calls = st.lists(pick([*TOOLS, "gated", "serial", "pay"]), min_size=1, max_size=3).map("+".join)
+    reply = st.tuples(pick([""] * 24 + ["text"] * 3 + [*MISHAPS]), calls)
     return st.lists(reply.map(lambda pair: pair[0] or pair[1]), min_size=1, max_size=6)
