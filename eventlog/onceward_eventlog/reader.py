@@ -148,8 +148,9 @@ class Reader:
     def position(self) -> int:
         return int(self.query("SELECT coalesce(max(position), 0) FROM log")[0][0])
 
-    def changed(self, after: int) -> tuple[int, dict[int, int]]:
-        """The latest position, and the latest `seq` of each stream that was written past `after`."""
-        sql = "SELECT stream, max(seq), max(position) FROM log NOT INDEXED WHERE position > ? GROUP BY stream"
+    def changed(self, after: int) -> tuple[int, dict[str | None, int]]:
+        """The latest position, and the latest `seq` of each session written past `after`; None if deleted."""
+        sql = """SELECT (SELECT name FROM sessions WHERE id = stream), max(seq), max(position)
+                 FROM log NOT INDEXED WHERE position > ? GROUP BY stream"""
         rows = self.query(sql, after)
         return max((row[2] for row in rows), default=after), {row[0]: row[1] for row in rows}

@@ -117,15 +117,18 @@ class Engine:
                     await self._roused.wait()
                 # Waking is all that an idle follower costs, and it has no deadline to keep.
                 await anyio.sleep(self.host.tick_seconds * (1 if self._active else 1.6))
-                news: dict[int, int] = {}
+                news: dict[str | None, int] = {}
                 with suppress(LogError):  # whoever needs the log will meet the fault, and report it
                     news = await self.storage.news()
                 self._alive.clear()
                 now = self.now()
                 for live in list(self._active.values()):
                     live.tick(now, news)
-                if news:
-                    self.feeds.wake_all()
+                for session in news:
+                    if session is None:  # one was deleted, and its name with it
+                        self.feeds.wake_all()
+                    else:
+                        self.feeds.wake(session)
 
     async def close(self, grace_seconds: float) -> None:
         """Hand off: start nothing new, let running tools finish for a while, and leave the rest as it is."""

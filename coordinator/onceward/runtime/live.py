@@ -74,12 +74,11 @@ class Live:
             raise change.error
         return change
 
-    def tick(self, now: float, news: dict[int, int]) -> None:
+    def tick(self, now: float, news: dict[str | None, int]) -> None:
         for job in self.crew.jobs.values():
             if now >= job.deadline:
                 self.crew.interrupt(job, "timeout")
-        # Until its first load is in, a session cannot tell its news from another's.
-        if news and (not self.stream or news.get(self.stream, 0) > self._hoped_seq):
+        if news.get(self.name, 0) > self._hoped_seq or None in news:  # a deleted session may be this one
             self._stale = True
             self.crew.poke()
         elif (self._wake_at is not None and now >= self._wake_at) or not all(

@@ -141,14 +141,14 @@ class Storage:
 
         return await self._workers.run("upkeep", run)
 
-    async def news(self) -> dict[int, int]:
-        """The latest `seq` of each stream that others may have written since the last look."""
+    async def news(self) -> dict[str | None, int]:
+        """The latest `seq` of each session that others may have written since the last look."""
         try:
             version = self._lookout.data_version()  # microseconds, from shared memory
         except DatabaseBusy:
             return {}
         if version == self._version:
             return {}
-        position, streams = await self.read(Reader.changed, self._seen)
+        position, sessions = await self.read(Reader.changed, self._seen)
         self._version, self._seen = version, max(self._seen, position)
-        return streams
+        return sessions
