@@ -10,7 +10,7 @@ _POINTS = (
     *("commit", "commit", "Step.Claimed", "Model.Replied"),
     *("Tool.Admitted", "Tool.Admitted", "Tool.Settled", "Tool.Settled", "Step.Ended"),
 )
-_MOMENTS = [f"{when} {point}" for when in ("before", "after") for point in (*_POINTS, "effect")]
+_MOMENTS = [f"{when} {point}" for when in ("before", "after") for point in (*_POINTS, *["effect"] * 3)]
 _WAITS = ["wait 0.25", "wait 0.5", "wait 0.5", "wait 0.75", "wait 1", "wait 2"]
 
 # `@` stands for a process, and `;` parts the lines of a move that needs several.
@@ -34,7 +34,16 @@ _THEMES = {
     ],
     "controls": [
         *["@ stop", "@ stop &", "W stop", "@ approve", "@ approve always", "W approve only", "@ resolve"],
-        *["@ approve &", "@ decline", "@ decline no", "W decline &", "@ resume queued", "W view", "sleep"],
+        *[
+            "@ approve &",
+            "@ decline",
+            "wait 0.5; @ decline",
+            "@ decline no",
+            "W decline &",
+            "@ resume queued",
+            "W view",
+            "sleep",
+        ],
     ],
     "inbox": [
         *["@ send steer", "W send steer", "@ send only", "@ send &", "@ send again", "@ run again &"],
@@ -98,7 +107,7 @@ def schedules(draw: st.DrawFn) -> str:
     if replies := draw(_replies()):
         lines.append(f"replies {' '.join(replies)}")
     moves = _moves(draw(_themes()), draw(_CASTS))
-    return "\n".join([*lines, draw(_OPENINGS), *draw(moves), *draw(moves), *draw(moves)])
+    return "\n".join([*lines, draw(_OPENINGS), *draw(moves), *draw(moves)])
 
 
 @cache
