@@ -1,6 +1,6 @@
 """The stored form of an event: its tag, its version, and its fields as JSON with defaults left out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -49,6 +49,12 @@ def _structurer(tag: str, version: int) -> Callable[[dict[str, Any], None], Even
     if kind is None or version > kind.version:
         raise DatabaseTooNew(f"event {tag!r}, version {version}, is from a newer release; upgrade Onceward")
     return _converter.get_structure_hook(kind)
+
+
+def prepare(tags: Iterable[str]) -> None:
+    """Compile the encoders of these events now, and not on first use."""
+    for tag in tags:
+        _unstructurer(tag)
 
 
 def encode(event: Event) -> str:

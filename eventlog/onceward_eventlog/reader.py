@@ -141,10 +141,6 @@ class Reader:
         rows = self.query(sql, 2**63 - 1 if before is None else before, *phases, limit)
         return [Listed(row[0], row[1], row[2], row[3], Summary(*row[4:])) for row in rows]
 
-    def data_version(self) -> int:
-        """A number that changes when another connection commits. It is a hint to look, no more."""
-        return int(self.query("PRAGMA data_version")[0][0])
-
     def position(self) -> int:
         return int(self.query("SELECT coalesce(max(position), 0) FROM log")[0][0])
 

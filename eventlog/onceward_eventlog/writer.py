@@ -16,12 +16,14 @@ from onceward_eventlog.errors import typed, typed_errors
 from onceward_eventlog.events import Event, StepClaimed, TurnStarted
 from onceward_eventlog.values import Summary
 
-_CHECKPOINT_EVENTS = 750
+_CHECKPOINT_EVENTS = 20_000
 _COMMITS_BEFORE_RESERVING = 8
-_CHECKPOINT_BYTES = 4 << 20
+_CHECKPOINT_BYTES = 2 << 20
+_COMMIT_BYTES, _APPEND_BYTES = 6000, 2500  # about what each adds to the WAL, beyond its content
 _WAL_KEPT_BYTES = 8 << 20
 _COLUMNS = 9
 _ROWS_A_STATEMENT = 64
+_STEP_EVENTS = ("Step.Claimed", "Model.Replied", "Tool.Called", "Tool.Admitted", "Tool.Settled", "Step.Ended")
 
 _HEAD = """SELECT stream, seq, turn, token FROM log WHERE stream = (SELECT id FROM sessions WHERE name = ?)
            ORDER BY seq DESC LIMIT 1"""
@@ -61,7 +63,7 @@ def _insert(rows: int) -> str:
 class Writer:
     """A connection that writes. Use it from one thread at a time."""
 
-    reserved_bytes = 2 << 20  # about what the WAL reaches between checkpoints
+    reserved_bytes = _CHECKPOINT_BYTES
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -71,6 +73,7 @@ class Writer:
             self.connection.execute("PRAGMA temp_store=MEMORY")
             self._checkpointer = connect(path, busy_seconds=0)
         self._unmoved_bytes = self._commits = 0
+        codec.prepare(_STEP_EVENTS)  # or the first commits would compile code while they hold the lock
 
     def close(self) -> None:
         self._checkpointer.close()
@@ -96,6 +99,7 @@ class Writer:
         finally:
             roll_back(connection)
         self._commits += 1
+        self._unmoved_bytes += _COMMIT_BYTES + _APPEND_BYTES * len(appends)
         if self._unmoved_bytes >= _CHECKPOINT_BYTES:
             self.checkpoint()
         elif self._commits == _COMMITS_BEFORE_RESERVING:

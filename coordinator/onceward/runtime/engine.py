@@ -86,6 +86,10 @@ class Engine:
         if len(self._idle) > _CACHED_IDLE_SESSIONS:
             del self._idle[next(iter(self._idle))]
 
+    @property
+    def has_one_session(self) -> bool:
+        return len(self._active) == 1
+
     def rouse(self) -> None:
         self._roused.set()
 

@@ -197,7 +197,7 @@ class Live:
         append = Append(
             self.name, self.stream, before.seq, draft.events, draft.token, draft.blobs, changed, checkpoint
         )
-        answer = await self.engine.storage.append(append)
+        answer = await self.engine.storage.append(append, alone=self.engine.has_one_session)
         if isinstance(answer, Refused):
             return answer
         self.state, self.stream = after, answer.stream

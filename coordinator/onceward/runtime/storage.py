@@ -20,6 +20,7 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 _Read = tuple[Callable[..., Any], tuple[Hashable, ...]]
 
+_BATCHES_A_YIELD = 4  # for a lone session on a fast disk, a turn of the loop is a tenth of a commit
 _MAX_BATCH = 256  # bounds how long one commit holds the write lock, and how many tasks it wakes at once
 
 
@@ -47,23 +48,27 @@ class _Lane(Generic[T, R]):
         self._last: _Batch[T, R] | None = None  # each batch waits for the one before it
         self.lock = threading.Lock()  # a cancelled carrier leaves its thread behind, still at work
         self.closed = False
+        self._unyielded = 0
 
-    async def submit(self, item: T) -> R:
+    async def submit(self, item: T, *, alone: bool = False) -> R:
+        """`alone` says that nobody is about to join."""
         while True:
             batch = self._filling or _Batch()
             place = len(batch.items)
             batch.items.append(item)
             self._filling = batch if place + 1 < _MAX_BATCH else None
-            await (batch.wait() if place else self._carry(batch))
+            await (batch.wait() if place else self._carry(batch, alone))
             if batch.error:
                 raise batch.error
             if batch.results is not None:
                 return batch.results[place]
 
-    async def _carry(self, batch: _Batch[T, R]) -> None:
+    async def _carry(self, batch: _Batch[T, R], alone: bool) -> None:
         before, self._last = self._last, batch
         try:
-            await checkpoint()  # lets the others join, and the host's own tasks run
+            self._unyielded = (self._unyielded + 1) % _BATCHES_A_YIELD if alone else 0
+            if not self._unyielded:
+                await checkpoint()  # lets the others join, and the host's own tasks run
             if before and not before.over:
                 await before.wait()
             if self._filling is batch:
@@ -95,7 +100,6 @@ class Storage:
             writer = stack.enter_context(closing(host.writer(path)))
             self._reader = stack.enter_context(closing(Reader(path)))
             self._lookout = stack.enter_context(closing(Reader(path, busy_seconds=0)))
-            self._version = 0
             self._seen = self._reader.position()  # every change up to here is ours, or reported
             self._connections = stack.pop_all()
         self.position = self._seen  # of our latest append
@@ -107,8 +111,8 @@ class Storage:
             self._appends.closed = self._reads.closed = True
             self._connections.close()
 
-    async def append(self, append: Append) -> Stored | Refused:
-        answer = await self._appends.submit(append)
+    async def append(self, append: Append, *, alone: bool) -> Stored | Refused:
+        answer = await self._appends.submit(append, alone=alone)
         if type(answer) is Stored:
             if answer.position - len(append.events) == self._seen:
                 self._seen = answer.position
@@ -144,11 +148,10 @@ class Storage:
     async def news(self) -> dict[str | None, int]:
         """The latest `seq` of each session that others may have written since the last look."""
         try:
-            version = self._lookout.data_version()  # microseconds, from shared memory
+            if self._lookout.position() <= self._seen:  # microseconds, from pages that were just written
+                return {}
         except DatabaseBusy:
             return {}
-        if version == self._version:
-            return {}
         position, sessions = await self.read(Reader.changed, self._seen)
-        self._version, self._seen = version, max(self._seen, position)
+        self._seen = max(self._seen, position)
         return sessions

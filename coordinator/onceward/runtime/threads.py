@@ -2,7 +2,7 @@
 
 Waking the event loop from a thread costs about as much as a synced commit on a fast disk. So for work
 that was quick the last time, the loop waits in place, for a millisecond at most; past that it goes on and
-is woken later. That bound is the longest that a slow disk or a slow tool can hold the host's loop.
+is woken later. That bound is the longest that one slow commit or slow tool can hold the host's loop.
 """
 
 import contextvars
