@@ -1,6 +1,6 @@
 """A coding agent fixes a failing test, is killed inside its shell call, resumes, and is undone.
 
-    pip install 'onceward[shell]'
+    pip install psutil
     python docs/examples/coding_agent.py
 
 It needs git and no key: the model is a script. For a real one, give `Agent` another `model`.

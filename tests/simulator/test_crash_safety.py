@@ -197,4 +197,4 @@ def test_hypothesis_is_needed_only_to_search_and_its_absence_names_the_fix():
         "check_crash_safety(print)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("ImportError: this needs Hypothesis: pip install 'onceward[testing]'\n")
+    assert done.stderr.endswith("ImportError: this needs Hypothesis: pip install hypothesis\n")

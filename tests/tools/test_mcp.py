@@ -325,5 +325,5 @@ def test_bad_options_are_refused_before_anything_starts(options):
 
 def test_a_missing_sdk_gives_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(ImportError, match=r"pip install 'onceward\[mcp\]'"):
+    with pytest.raises(ImportError, match=r"pip install mcp"):
         McpServer.stdio("server").tools()

@@ -164,7 +164,7 @@ class McpServer:
 
     def _start_thread(self) -> "tuple[BlockingPortal, Link]":
         if importlib.util.find_spec("mcp") is None:
-            raise ImportError("MCP needs the official SDK: pip install 'onceward[mcp]'")
+            raise ImportError("MCP needs the official SDK: pip install mcp")
         from onceward_tools.mcp_client import Link
 
         portal = self._cleanup.enter_context(start_blocking_portal(name="onceward-mcp"))

@@ -7,7 +7,7 @@ try:
     import hypothesis
     from hypothesis import strategies
 except ImportError as error:
-    raise ImportError("this needs Hypothesis: pip install 'onceward[testing]'") from error
+    raise ImportError("this needs Hypothesis: pip install hypothesis") from error
 
 __all__ = ["pick", "search", "strategies"]
 

@@ -77,7 +77,7 @@ def _killer() -> Callable[[str], int]:
     try:
         from onceward_tools.workspace.processes import end_processes
     except ImportError:
-        raise ToolError("The shell tool needs psutil: pip install 'onceward[shell]'") from None
+        raise ToolError("The shell tool needs psutil: pip install psutil") from None
     return end_processes
 
 
