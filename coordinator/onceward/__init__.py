@@ -15,9 +15,10 @@ from onceward.runtime.errors import (
     OwnershipLost,
     SessionBusy,
 )
+from onceward.runtime.feed import Feed
 from onceward.runtime.handles import CallHandle, Seal, StepHandle
 from onceward.runtime.session import Session
-from onceward.runtime.views import TurnResult, View
+from onceward.runtime.views import Approval, TurnResult, View
 from onceward_eventlog.errors import LogError
 from onceward_eventlog.reader import Record
 from onceward_tools import NOT_RUN, Image, OutcomeUnknown, Retry, Stopped, ToolContext, ToolError, tool
@@ -26,6 +27,7 @@ __all__ = [
     "NOT_RUN",
     "Agent",
     "AgentRequired",
+    "Approval",
     "BadSetting",
     "BlockingCoordinator",
     "BlockingFeed",
@@ -35,6 +37,7 @@ __all__ = [
     "CommandContext",
     "Coordinator",
     "CoordinatorClosed",
+    "Feed",
     "Image",
     "LimitExceeded",
     "LogError",

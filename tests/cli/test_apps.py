@@ -87,3 +87,12 @@ def test_a_model_name_needs_no_python_file(onceward):
     assert (done.code, done.out) == (0, "Hello.\n")
     assert requests[0]["model"] == "tiny" and requests[0]["messages"][0]["content"] == "Be brief."
     assert "--base-url URL" in done.err and "hunter2" not in done.err
+
+
+@pytest.mark.parametrize("option", [["--db", "x.db"], ["--session", "a"], ["--json"]])
+def test_a_shared_option_before_the_command_is_told_where_it_goes(onceward, option):
+    onceward(*option, "log").refused(2, f"{option[0]} goes after the command")
+
+
+def test_a_stray_argument_points_to_the_commands_help(onceward):
+    onceward("log", "order-17").refused(2, "(order-17). See `onceward log --help`")

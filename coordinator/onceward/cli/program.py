@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from onceward import LogError, OncewardError
+from onceward import OncewardError
 from onceward.cli import checks, controls, demo, doctor, reading, report, turns, upkeep
 from onceward.cli.exits import Exit, Refusal
 from onceward.cli.terminal import Stream
@@ -76,13 +76,19 @@ def _explain(error: BaseException) -> tuple[str, Exit]:
             return "", Exit.INTERRUPTED
         case BrokenPipeError():
             return "", Exit.BROKEN_PIPE
+        case click.NoSuchOption(option_name="--db" | "--session" | "-s" | "--json" as name) if (
+            error.ctx and error.ctx.parent is None
+        ):
+            return f"{name} goes after the command: onceward COMMAND {name}", Exit.USAGE
         case click.UsageError():
             path = error.ctx.command_path if error.ctx else "onceward"
-            return f"{error.format_message()} See `{path} --help`.", Exit.USAGE
+            message = error.format_message()
+            stop = "" if message.endswith((".", "?")) else "."
+            return f"{message}{stop} See `{path} --help`.", Exit.USAGE
         case ValueError():
             return str(error), Exit.USAGE
         case OSError() if error.filename:
             return f"{error.filename}: {error.strerror}", Exit.ERROR
-        case OncewardError() | LogError() | OSError():
+        case OncewardError() | OSError():
             return str(error), Exit.ERROR
     return f"{describe(error)} (set ONCEWARD_DEBUG=1 for the traceback)", Exit.ERROR
