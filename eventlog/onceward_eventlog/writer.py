@@ -16,7 +16,6 @@ from onceward_eventlog.errors import typed, typed_errors
 from onceward_eventlog.events import Event, StepClaimed, TurnStarted
 from onceward_eventlog.values import Summary
 
-_CHECKPOINT_EVENTS = 20_000
 _COMMITS_BEFORE_RESERVING = 8
 _CHECKPOINT_BYTES = 2 << 20
 _COMMIT_BYTES, _APPEND_BYTES = 6000, 2500  # about what each adds to the WAL, beyond its content
@@ -100,7 +99,10 @@ class Writer:
             roll_back(connection)
         self._commits += 1
         self._unmoved_bytes += _COMMIT_BYTES + _APPEND_BYTES * len(appends)
-        if self._unmoved_bytes >= _CHECKPOINT_BYTES:
+        # Writers that came and went may each have left too little to be worth their own checkpoint.
+        if self._unmoved_bytes >= _CHECKPOINT_BYTES or (
+            self._commits == 1 and self._wal_bytes() > 2 * _CHECKPOINT_BYTES
+        ):
             self.checkpoint()
         elif self._commits == _COMMITS_BEFORE_RESERVING:
             self._reserve()
@@ -145,9 +147,6 @@ class Writer:
             last = append.after + len(append.events)
             execute("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?)", (stream, last, append.checkpoint))
             self._unmoved_bytes += len(append.checkpoint)
-        # Positions are shared, so even processes that each write a little take their turn at this.
-        if position % _CHECKPOINT_EVENTS < len(append.events):
-            self._unmoved_bytes = _CHECKPOINT_BYTES
         return Stored(stream, position)
 
     def _insert_events(self, append: Append, encoded: list[str], stream: int, turn: int, token: int) -> int:
@@ -174,14 +173,19 @@ class Writer:
                 return Refused("duplicate", event_id, seq)
         return Refused("duplicate")  # within the append itself
 
+    def _wal_bytes(self) -> int:
+        with suppress(OSError):
+            return Path(f"{self.path}-wal").stat().st_size
+        return 0
+
     def _reserve(self) -> None:
         """Grow the WAL in one go, as a sync that must also record a longer file takes twice the time.
 
         Padding that overflows a tiny cache is written to the WAL, and rolling back leaves the room.
         """
         connection = self.connection
-        with suppress(sqlite3.Error, OSError):
-            if Path(f"{self.path}-wal").stat().st_size < self.reserved_bytes:
+        with suppress(sqlite3.Error):
+            if self._wal_bytes() < self.reserved_bytes:
                 try:
                     connection.execute("PRAGMA cache_size=10")
                     connection.execute("BEGIN IMMEDIATE")

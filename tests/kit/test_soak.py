@@ -70,8 +70,8 @@ def test_it_catches_a_tool_that_runs_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_it_runs_as_a_module():
-    command = [sys.executable, "-m", "onceward.testing.soak", "--kills", "200", "--seed", "1"]
+def test_it_runs_from_the_command_line():
+    command = [sys.executable, "-m", "onceward", "soak", "--kills", "200", "--seed", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert "No violation" in done.stdout and " 0 takeovers" not in done.stdout

@@ -88,6 +88,13 @@ def test_the_wal_is_reused(writer):
     assert writer.path.with_name("app.db-wal").stat().st_size < 10_000_000 < writer.path.stat().st_size
 
 
+def test_writers_that_come_and_go_do_not_grow_the_wal_without_bound(writer):
+    for after in range(2, 42):
+        with closing(Writer(writer.path)) as brief:
+            brief.append([Append("s", 1, after, [note("x" * 500_000)])])
+    assert writer.path.with_name("app.db-wal").stat().st_size < 10_000_000
+
+
 def test_a_missing_event_is_never_skipped(writer, reader):
     writer.append([Append("s", 1, 2, [note()])])
     writer.connection.executescript("DROP TRIGGER log_leaves_with_its_session; DELETE FROM log WHERE seq = 2")

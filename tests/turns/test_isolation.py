@@ -5,14 +5,15 @@ import contextvars
 import gc
 import sqlite3
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
 import anyio
 import pytest
 
-from onceward import NOT_RUN, Coordinator, SessionBusy, ToolContext, tool
+from onceward import NOT_RUN, Coordinator, CoordinatorClosed, SessionBusy, ToolContext, tool
 from onceward.models import ModelError, Opaque, Reply, Usage
-from onceward_eventlog.errors import DatabaseDamaged
+from onceward_eventlog.errors import DatabaseBusy, DatabaseDamaged
+from onceward_eventlog.writer import Writer
 from tests.turns.support import agent_of, asks, opened, outcomes, rows, until
 
 pytestmark = pytest.mark.anyio
@@ -203,3 +204,67 @@ async def test_a_follower_whose_caller_has_its_answer_takes_nothing_over(db):
                 await follower.view()
             release.set()
         assert ((await follower.view()).status, other.model.requests) == ("ready", [])
+
+
+async def test_an_approval_predicate_sees_the_senders_context_whoever_is_watching(db):
+    role = contextvars.ContextVar("role")
+
+    async def watch():
+        role.set("admin")
+        while True:
+            await session.view()
+
+    async def script(request):
+        await session.view()
+        return asks("wipe")
+
+    wipe = tool(lambda: 1, name="wipe", approval=lambda: role.get() != "admin")
+    role.set("guest")
+    async with opened(db, agent_of(script, wipe)) as session, anyio.create_task_group() as tasks:
+        tasks.start_soon(watch)
+        for _ in range(20):
+            assert (await session.run("go")).status == "waiting"
+            await session.stop()
+        tasks.cancel_scope.cancel()
+    assert rows(db, "Tool.Admitted") == []
+
+
+async def test_senders_keep_their_deps_through_an_approval_and_out_of_the_cache(db):
+    seen = []
+
+    @tool(approval=True)
+    async def whoami(ctx: ToolContext[str]):
+        seen.append(ctx.deps)
+
+    async with Coordinator(db, agent_of(once("whoami"), whoami)) as coordinator:
+        alice, bob, carol = (coordinator.session("s", deps=name) for name in ("alice", "bob", "carol"))
+        [approval] = (await alice.run("go")).approvals
+        await bob.send("go")
+        for number in range(200):
+            await coordinator.session(str(number)).view()
+        await carol.approve(approval.call_id, always=True)
+        await carol.run("go")
+    assert seen == ["alice", "bob", "carol"]
+
+
+async def test_a_result_whose_commit_fails_during_a_close_is_written_within_the_grace(db, monkeypatch):
+    monkeypatch.setattr("onceward.runtime.live._RETRY_WRITE_SECONDS", 0)
+    faults, append = [], Writer.append
+
+    def flaky(writer, appends):
+        if faults:
+            raise faults.pop()
+        return append(writer, appends)
+
+    @tool
+    async def pay():
+        with suppress(CoordinatorClosed):
+            while await session.view():
+                pass
+        faults.append(DatabaseBusy())
+
+    monkeypatch.setattr(Writer, "append", flaky)
+    async with opened(db, agent_of(once("pay"), pay), grace_seconds=60) as session:
+        await session.send("go")
+        await until(session, "Tool.Admitted")
+    assert (faults, outcomes(db)) == ([], ["ok"])

@@ -80,7 +80,7 @@ def _work(draft: Draft) -> bool:
     if steps.capture_changes(draft) and all_settled(draft):
         return True
     if not in_flight(draft):
-        if handing_off:
+        if draft.world.closing:
             steps.release(draft)
         elif waits_for_a_person(draft):
             if open_step(draft.state).declined:

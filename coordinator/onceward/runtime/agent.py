@@ -29,11 +29,11 @@ _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 def _tools(tools: Iterable[Tool[Any, Any]]) -> tuple[Tool[Any, Any], ...]:
-    return tuple(tools)
+    return (tools,) if isinstance(tools, Tool) else tuple(tools)
 
 
 def _commands(commands: Iterable[Command]) -> tuple[Command, ...]:
-    return tuple(commands)
+    return (commands,) if isinstance(commands, Command) else tuple(commands)
 
 
 def _folder(path: str | os.PathLike[str] | None) -> Path | None:

@@ -58,7 +58,7 @@ class SessionBase:
         return caller
 
     def _refuse_from_inside(self) -> None:
-        job = RUNNING_JOB.get()
+        job = running() if (running := RUNNING_JOB.get()) else None
         if job and not job.reported and job.live is self._engine.cached(self.name):
             raise SessionBusy(f"a call of session {self.name!r} cannot wait for its own turn; use send()")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import anyio
 
-from onceward.core.draft import Draft
+from onceward.core.draft import Draft, Rule
 from onceward.core.loop import Wish
 from onceward.core.operations import Operation
-from onceward.core.state import State
+from onceward.core.state import Call, State
 from onceward.runtime.agent import Agent
 
 
@@ -20,6 +20,10 @@ class Caller:
 
     def __init__(self, agent: Agent, deps: object) -> None:
         self.agent, self.deps, self.context = agent, deps, contextvars.copy_context()
+
+    def rule(self, call: Call) -> Rule:
+        # An approval predicate may read a context variable, and the task that decides may be anyone's.
+        return self.context.copy().run(self.agent.rule, call)
 
 
 class Change:
@@ -43,6 +47,9 @@ class Change:
         self.state = State()
         self.error: Exception | None = None
         self.answered = anyio.Event()
+
+    def waits(self, state: State) -> bool:
+        return self.until is not None and not self.until(state, self.value)
 
     def answer(self, state: State, error: Exception | None = None) -> None:
         self.state, self.error = state, self.error or error

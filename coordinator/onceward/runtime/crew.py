@@ -3,6 +3,7 @@
 One task at a time is the pump, which calls `round` until nothing new has come in.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -78,7 +79,7 @@ class Crew:
             while self._ready and self._ready[0].caller is caller:
                 job = self._ready.popleft()
                 self._keep_a_spare()
-                RUNNING_JOB.set(job)
+                RUNNING_JOB.set(weakref.ref(job))
                 try:
                     self._report(job, await job.perform())
                 except BaseException:  # the loop is shutting down, or Ctrl-C struck inside the job

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.abc import TaskGroup
 
+from onceward.runtime.change import Caller
 from onceward.runtime.errors import CoordinatorClosed
 from onceward.runtime.feed import Feeds
 from onceward.runtime.host import Host, Workers
@@ -45,6 +46,7 @@ class Engine:
         self.models: WeakValueDictionary[int, Any] = WeakValueDictionary()  # that have an `aclose`
         self.closing = self.aborted = False
         self.clock = 0.0  # seconds awake, as of the last tick or decision
+        self.senders: dict[str, dict[str, Caller]] = {}  # kept for sessions that left the cache
         self._active: dict[str, Live] = {}
         self._idle: dict[str, Live] = {}  # the least lately used first
         self._alive: dict[str, bool] = {}
@@ -84,7 +86,9 @@ class Engine:
     def deactivate(self, live: Live) -> None:
         self._idle[live.name] = self._active.pop(live.name)
         if len(self._idle) > _CACHED_IDLE_SESSIONS:
-            del self._idle[next(iter(self._idle))]
+            evicted = self._idle.pop(next(iter(self._idle)))
+            if evicted.senders:
+                self.senders[evicted.name] = evicted.senders
 
     @property
     def has_one_session(self) -> bool:
@@ -147,6 +151,8 @@ class Engine:
             self.aborted = True
             for live in self._active.values():
                 live.crew.abort()
+                if live.stranded:
+                    live.crew.poke()  # one last try at what could not be written
             self._watching.cancel()
 
     async def finish(self) -> None:
@@ -154,6 +160,8 @@ class Engine:
         try:
             with anyio.CancelScope(shield=True):
                 self.feeds.close()
+                for live in self._active.values():
+                    live.dismiss()
                 await self.workers.run("close", self._release)
                 for model in list(self.models.values()):
                     with suppress(Exception):

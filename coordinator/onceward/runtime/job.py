@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 Fact = Callable[[Draft], None]
 Why = Literal["stop", "timeout", "lost", "close"]
 
-RUNNING_JOB: ContextVar["Job | None"] = ContextVar("onceward.job", default=None)
+# Weak, as a tool that sends an input hands its context on to the next turn.
+RUNNING_JOB: ContextVar["weakref.ref[Job] | None"] = ContextVar("onceward.job", default=None)
 
 
 class Job:

@@ -37,13 +37,13 @@ class Live:
         self.engine, self.name = engine, name
         self.state, self.stream, self._checkpoint_seq = State(), 0, 0
         self.crew = Crew(engine, self._round, self._rest)
+        self.senders = engine.senders.pop(name, {})  # of the inputs that have yet to finish, by id
         self.images: dict[str, bytes] = {}
         self.stranded = False  # a commit failed, and others do not know yet that we have let go
 
         self._token: int | None = None  # what `loop.drive` last returned
         self._caller: Caller | None = None  # of the turn that we drive
         self._driver: Caller | None = None  # who set us going; stands in for senders that we do not know
-        self._senders: dict[str, Caller] = {}  # of queued inputs, by id
         self._changes: list[Change] = []
         self._waiters: list[Change] = []
         self._operations: list[OperationChange] = []
@@ -96,6 +96,11 @@ class Live:
             self._rules.pop((call.id, call.name, call.arguments), None)
         return self._rule(call).arguments
 
+    def dismiss(self) -> None:
+        """The coordinator's tasks have ended, so nobody is left to answer."""
+        for change in (*self._changes, *self._waiters, *self._operations):
+            change.answer(self.state, CoordinatorClosed("the coordinator is closed"))
+
     def _rest(self) -> None:
         if self._token is None and not (self._waiters or self._operations or self.stranded):
             self.engine.deactivate(self)
@@ -115,7 +120,7 @@ class Live:
                 self._record(draft, reports)
                 wish = self._apply(draft, changes)
                 progress = [change.advance(draft, change.operation) for change in operations]
-                token = self._drive(draft, wish) if wish else None
+                token = loop.drive(draft, self._token or loop.FOLLOWING, wish) if wish else None
                 if not draft.events or not (refusal := await self._commit(draft)):
                     break
                 self._reconsider(refusal, changes)
@@ -130,12 +135,16 @@ class Live:
         self._token, self.stranded = token, False
         self._wake_at = None if draft.wake_ms is None else (draft.wake_ms - self._offset_ms) / 1000
         self._act(draft)
+        if len(self.senders) > 2 * len(self.state.inbox) + bool(self.state.turn):
+            self._forget_senders()
         if operations:
             self._answer_operations(progress)
         if changes or self._waiters:
             self._answer(changes)
         if token == loop.FOLLOWING and not self._waiters:
             self._token = None  # or we would take over later, with nobody asking
+        if self._token is None:
+            self._driver = None
         if (operations and draft.events) or token == loop.NEXT_TURN:
             self.crew.dirty = True  # one operation may have let another go on, or the next turn is due
         self._working = bool(token or self._operations or self.crew.jobs)
@@ -145,12 +154,7 @@ class Live:
             if isinstance(change, OperationChange):
                 self._operations.append(change)
             if change.caller and change.input_id:
-                self._senders.setdefault(change.input_id, change.caller)
-        callers = (change.caller for change in changes if change.wish or isinstance(change, OperationChange))
-        if changes and not (self._caller and self._working) and (caller := next(filter(None, callers), None)):
-            if not self._caller or self._caller.agent is not caller.agent:
-                self._rules.clear()
-            self._caller = self._driver = caller
+                self.senders.setdefault(change.input_id, change.caller)
 
     def _record(self, draft: Draft, reports: list[Report]) -> None:
         for at, (job, fact, late) in enumerate(reports):
@@ -166,25 +170,61 @@ class Live:
             steps.give_up(draft)
 
     def _apply(self, draft: Draft, changes: list[Change]) -> Wish | None:
-        """Decide the callers' changes, and return what they and earlier callers allow the loop to do."""
-        wish = (
-            None if self._token is None or (self._token == loop.FOLLOWING and not self._waiters) else _GO_ON
-        )
+        """Decide the callers' changes, and return what all who ask allow the loop to do."""
+        wishes: list[tuple[Wish, Change]] = []
+        if not self._holding:
+            for waiter in self._waiters:  # to oust or to unhold was for the moment of asking only
+                if (
+                    waiter.wish
+                    and waiter.waits(draft.state)
+                    and (wish := waiter.wish(draft.state, waiter.value))
+                ):
+                    wishes.append((Wish(wish.resumes), waiter))
         for change in changes:
             if change.decide:
                 try:
                     change.value = change.decide(draft)
                 except Exception as error:  # a control refuses before it adds anything, so it fails alone
                     change.error, change.decide, change.wish, change.until = error, None, None, None
-            if change.wish and (more := change.wish(draft.state, change.value)):
-                wish = more | wish if wish else more
-        return wish
+            if change.wish and (wish := change.wish(draft.state, change.value)):
+                wishes.append((wish, change))
+        if not self._holding:
+            self._choose_caller(draft, wishes)
+        allowed = _GO_ON if self._token else None
+        for wish, _ in wishes:
+            allowed = wish | allowed if allowed else wish
+        return allowed
 
-    def _drive(self, draft: Draft, wish: Wish) -> int | None:
-        if draft.state.turn is None and draft.state.inbox:  # a turn runs on behalf of whoever sent its input
-            self._caller = self._senders.get(draft.state.inbox[0].id, self._driver)
-            draft.world.policy = self._caller.agent.policy if self._caller else None
-        return loop.drive(draft, self._token or loop.FOLLOWING, wish)
+    @property
+    def _holding(self) -> bool:
+        return (
+            self._token is not None
+            and self._token > 0
+            and self._token == self.state.token
+            and bool(self.state.turn)
+        )
+
+    def _choose_caller(self, draft: Draft, wishes: list[tuple[Wish, Change]]) -> None:
+        """A turn runs for whoever resumes it by name, else for its sender, else for whoever set us going."""
+        state = draft.state
+        asking = [
+            change for wish, change in sorted(wishes, key=lambda pair: not pair[0].resumes) if change.caller
+        ]
+        self._driver = asking[0].caller if asking else self._driver
+        if self._operations:
+            caller = self._operations[0].caller
+        elif not (wishes or self._token):
+            return
+        elif state.turn is None:
+            caller = self.senders.get(state.inbox[0].id, self._driver) if state.inbox else self._driver
+        else:
+            resumers = (change.caller for wish, change in wishes if wish.resumes and not change.input_id)
+            sender = self.senders.get(state.turn.inputs[0]) if state.turn.inputs else None
+            caller = next(filter(None, resumers), None) or sender or self._driver
+        policy = caller.agent.policy if caller else None
+        if policy is not draft.world.policy:
+            self._rules.clear()
+        self._caller, draft.world.policy = caller, policy
 
     async def _commit(self, draft: Draft) -> Refused | None:
         before, after = self.state, draft.state
@@ -270,7 +310,7 @@ class Live:
         key = (call.id, call.name, call.arguments)  # a refused draft may have used the id for another call
         rule = self._rules.get(key)
         if rule is None:
-            rule = self._rules[key] = self._caller.agent.rule(call) if self._caller else Rule()
+            rule = self._rules[key] = self._caller.rule(call) if self._caller else Rule()
         return rule
 
     def _act(self, draft: Draft) -> None:
@@ -286,6 +326,12 @@ class Live:
             for work in draft.work.values():
                 self.crew.start(job_for(self, self._caller, work))
 
+    def _forget_senders(self) -> None:
+        unfinished = [item.id for item in self.state.inbox] + list(
+            self.state.turn.inputs[:1] if self.state.turn else ()
+        )
+        self.senders = {id: self.senders[id] for id in unfinished if id in self.senders}
+
     def _answer_operations(self, progress: list[Operation]) -> None:
         changes, self._operations = self._operations, []
         for change, operation in zip(changes, progress, strict=True):
@@ -298,11 +344,9 @@ class Live:
                 self._operations.append(change)
 
     def _answer(self, changes: list[Change]) -> None:
-        if self._senders and not self.state.inbox:
-            self._senders.clear()
         waiters, self._waiters = self._waiters + changes, []
         for change in waiters:
-            if change.until and self._token is not None and not change.until(self.state, change.value):
+            if self._token is not None and change.waits(self.state):
                 self._waiters.append(change)
             elif not isinstance(change, OperationChange):
                 change.answer(self.state)
@@ -314,12 +358,14 @@ class Live:
             change.answer(self.state, error)
         self._waiters, self._operations = [], []
         wrote = self._hoped_seq > self.state.seq
-        self.stranded = not self.engine.closing and (self.stranded or self._working or wrote)
+        if self.engine.aborted:
+            self.crew.recorded(len(self.crew.reports))
+        # While closing, only a result is worth waiting for: our lock, once free, tells the rest.
+        unsaid = not self.engine.closing and (self.stranded or self._working or wrote)
+        self.stranded = unsaid or bool(self.crew.reports)
         self._token, self._working, self._stale = None, False, True
         self.state, self.stream = State(), 0
         self._wake_at = self.engine.now() + _RETRY_WRITE_SECONDS
-        if self.engine.closing:
-            self.crew.recorded(len(self.crew.reports))
 
 
 def job_for(live: Live, caller: Caller, work: Work) -> Job:

@@ -103,6 +103,8 @@ class ModelJob(Job):
 
 def _check_usage(usage: Usage | None) -> None:
     if usage is not None:
+        if not isinstance(usage, Usage):
+            raise TypeError(f"usage must be a Usage, not {type(usage).__name__}")
         for count in (usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.reasoning_tokens):
             if type(count) is not int or not 0 <= count < 2**40 or type(usage.estimated) is not bool:
                 raise ValueError(f"usage is counted in whole tokens, not as {usage!r}")
@@ -122,5 +124,5 @@ def _cleaned(reply: Reply) -> Reply:
         if not isinstance(call.arguments, str):
             raise TypeError(f"a ToolCall's arguments are JSON text, not {type(call.arguments).__name__}")
         asked.append(ToolCall(clean(call.name), clean(call.arguments), clean(call.id) if call.id else None))
-    detail, reasoning = clean(reply.finish_detail), clean(reply.reasoning)
-    return Reply(clean(reply.text), asked, reply.usage, reply.finish, detail, reasoning, reply.opaque)
+    detail, reasoning = clean(reply.finish_detail or ""), clean(reply.reasoning or "")
+    return Reply(clean(reply.text or ""), asked, reply.usage, reply.finish, detail, reasoning, reply.opaque)

@@ -16,6 +16,8 @@ class ScriptedModel:
     """
 
     def __init__(self, script: Script | Sequence[Reply | str], *, name: str = "scripted") -> None:
+        if isinstance(script, str | Reply):
+            raise TypeError("a script is a function or a list of replies; put a single reply in a list")
         self.name = name
         self._script = script if callable(script) else _in_order(list(script))
 

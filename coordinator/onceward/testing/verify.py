@@ -27,11 +27,7 @@ _STRAYS = """SELECT 'events', count(*) FROM log WHERE stream NOT IN (SELECT id F
    UNION ALL SELECT 'checkpoints', count(*) FROM checkpoints WHERE stream NOT IN (SELECT id FROM sessions)"""
 
 
-class Report(Value, frozen=True):
-    """What `verify` read, and what it found wrong."""
-
-    sessions: int
-    events: int
+class Findings(Value, frozen=True):
     problems: list[str]
 
     @property
@@ -40,6 +36,13 @@ class Report(Value, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **super().to_dict()}
+
+
+class Report(Findings, frozen=True):
+    """What `verify` read, and what it found wrong."""
+
+    sessions: int
+    events: int
 
 
 def verify(path: str | os.PathLike[str], on_progress: Callable[[int, int], None] | None = None) -> Report:
@@ -54,7 +57,7 @@ def verify(path: str | os.PathLike[str], on_progress: Callable[[int, int], None]
             check.whole(reader)
     except DatabaseDamaged as error:
         check.problems.append(str(error))
-    return Report(check.sessions, check.events, check.problems)
+    return Report(check.problems, check.sessions, check.events)
 
 
 class _Check:

@@ -10,18 +10,17 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from onceward.runtime.errors import BadSetting, OncewardError
-from onceward.runtime.views import Value
+from onceward.testing.verify import Findings
 
 DATABASE, LEDGER = "soak.db", "soak.ledger"
 _MAX_PROCESSES = 64
 
 
-class SoakReport(Value, frozen=True):
+class SoakReport(Findings, frozen=True):
     """What the processes went through, and the violations found."""
 
     kills: int
@@ -33,14 +32,6 @@ class SoakReport(Value, frozen=True):
     unknown: int  # calls that settled as unknown
     events: int
     seconds: float
-    problems: list[str]
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **super().to_dict()}
 
     def __str__(self) -> str:
         return "\n".join(

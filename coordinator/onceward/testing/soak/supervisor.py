@@ -89,8 +89,8 @@ def main(folder: Path, kills: int, processes: int, seed: int) -> None:
     verified = verify(folder / DATABASE)
     counts, violations = judge(folder) if verified.ok else (Counter[str](), verified.problems)
     report = SoakReport(
-        supervisor.kills,
-        supervisor.pauses,
+        kills=supervisor.kills,
+        pauses=supervisor.pauses,
         takeovers=counts["takeovers"],
         recoveries=counts["recoveries"],
         turns=counts["turns"],
