@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _PATIENCE_SECONDS = 0.001
 _RUNS_BEFORE_WAITING_AGAIN = 8  # work may be slow only because the loop that went on keeps the GIL from it
+_STAND_BACK_SECONDS, _STAND_BACK_SECONDS_AT_MOST = 0.002, 2.0
 _MAX_IDLE_WORKERS = 64
 
 
@@ -47,6 +48,7 @@ class Threads:
         self._idle: list[SimpleQueue[_Task | None]] = []
         self._slow: dict[str, int] = {}  # kind -> runs left that are not waited for in place
         self._closed = False
+        self._stood_back = 0.0
 
     async def run(self, kind: str, function: Callable[[], T]) -> T:
         """Run `function` in a thread. Cancelling leaves the thread to finish alone."""
@@ -56,11 +58,8 @@ class Threads:
         if self._slow.get(kind) or not task.done.acquire(timeout=_PATIENCE_SECONDS):
             # Marked at once, or each of many calls that start together would hold the loop in turn.
             self._slow[kind] = self._slow.get(kind) or _RUNS_BEFORE_WAITING_AGAIN
-            # Enlist, then look; the worker does the reverse. So one of us always sees the other.
-            task.waker = anyio.Event()
             try:
-                if task.done.locked():
-                    await task.waker.wait()
+                await self._wait(task)
             except BaseException:
                 inbox.put(None)
                 raise
@@ -72,6 +71,31 @@ class Threads:
         if task.error is not None:
             raise task.error
         return task.value  # type: ignore[no-any-return]
+
+    async def _wait(self, task: _Task) -> None:
+        """Go on with the loop, but stand back for a moment now and then.
+
+        A loop that is never idle drops the GIL and takes it again so quickly that Python never makes it
+        share. A worker could then starve for seconds, and hold the write lock all the while.
+        """
+        interval = _STAND_BACK_SECONDS
+        while True:
+            # Enlist, then look; the worker does the reverse. So one of us always sees the other.
+            waker = task.waker = anyio.Event()
+            if task.done.locked():
+                with anyio.move_on_after(interval):
+                    await waker.wait()
+            task.waker = None
+            if not task.done.locked():
+                return
+            interval = min(2 * interval, _STAND_BACK_SECONDS_AT_MOST)
+            if time.perf_counter() - self._stood_back >= _STAND_BACK_SECONDS:
+                used = time.process_time()
+                if task.done.acquire(timeout=_PATIENCE_SECONDS):
+                    return
+                self._stood_back = time.perf_counter()
+                if time.process_time() - used > _PATIENCE_SECONDS / 2:  # somebody had a use for it
+                    interval = _STAND_BACK_SECONDS
 
     def on_loop(self, function: Callable[[], object]) -> None:
         """Call `function` on the event loop, from any thread. After the loop has ended, do nothing."""
@@ -101,8 +125,8 @@ class Threads:
                 task.error = error
             task.seconds = time.perf_counter() - started
             task.done.release()
-            if task.waker:
-                self.on_loop(task.waker.set)
+            if waker := task.waker:
+                self.on_loop(waker.set)
             del task
 
 
