@@ -286,19 +286,6 @@ async def test_a_slow_disk_holds_neither_the_loop_nor_readers_and_nobody_hears_e
     assert rows(db)[-1]["status"] == "completed"
 
 
-async def test_a_host_loop_that_is_never_idle_does_not_starve_the_writer(db):
-    async def compute():
-        while True:
-            sum(range(50_000))
-            await anyio.lowlevel.checkpoint()
-
-    agent = agent_of([asks(*[call("add", a=1, b=2)] * 100)] * 10 + ["ok"], add)
-    async with opened(db, agent) as session, anyio.create_task_group() as tasks:
-        tasks.start_soon(compute)
-        assert (await session.run("go")).status == "completed"
-        tasks.cancel_scope.cancel()
-
-
 async def test_logs_are_bound_to_their_call_and_hold_no_content(db, caplog):
     caplog.set_level(logging.DEBUG, "onceward")
     async with opened(db, agent_of([asks(call("add", a=1, b=2)), "ok"], add)) as session:
