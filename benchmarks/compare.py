@@ -3,7 +3,7 @@
     python benchmarks/compare.py
 
 Installs the pinned peers and this checkout in a cache folder, then writes benchmarks.md and benchmarks.svg.
-It takes many minutes, and wants a quiet machine. Temporal takes part if its CLI is on PATH. Counting
+It takes about 12 minutes, and wants a quiet machine. Temporal takes part if its CLI is on PATH. Counting
 and delaying syncs needs Linux and a C compiler. It does not run on Windows.
 """
 
