@@ -45,7 +45,6 @@ def backup(path: Path, target: Path) -> None:
 
 def delete(writer: Writer, stream: int, seq: int) -> bool:
     """Remove a session and give its pages back to the disk, unless it has moved on from `seq`."""
-    writer.connection.execute("PRAGMA secure_delete=ON")
     with writer.transaction() as connection:
         if connection.execute("SELECT max(seq) FROM log WHERE stream = ?", (stream,)).fetchall() != [(seq,)]:
             return False

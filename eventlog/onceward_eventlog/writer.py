@@ -70,6 +70,8 @@ class Writer:
             self.connection = connect(path, busy_seconds=0)
             self.connection.execute(f"PRAGMA journal_size_limit={_WAL_KEPT_BYTES}")
             self.connection.execute("PRAGMA temp_store=MEMORY")
+            # Always, not just while deleting: a row that moves would leave a copy for no delete to find.
+            self.connection.execute("PRAGMA secure_delete=ON")
             self._checkpointer = connect(path, busy_seconds=0)
         self._unmoved_bytes = self._commits = 0
         codec.prepare(_STEP_EVENTS)  # or the first commits would compile code while they hold the lock
