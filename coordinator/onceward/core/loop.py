@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from onceward.core import asking, calls, steps
 from onceward.core.draft import ASK, Draft
-from onceward.core.state import Step, halted, open_step, open_turn
+from onceward.core.state import Step, halted, open_step
 
 FOLLOWING = 0
 NEXT_TURN = -1
@@ -68,8 +68,7 @@ def _owned_elsewhere(draft: Draft, step: Step) -> bool:
 
 def _work(draft: Draft) -> bool:
     """Advance a step that we own. Return whether it can be sealed."""
-    if open_turn(draft.state).budget.hard_seconds:
-        steps.enforce_hard_bound(draft)
+    steps.enforce_hard_bound(draft)
     handing_off = draft.world.closing and not halted(draft.state)
     if not asking.advance(draft):
         if handing_off and not draft.busy(ASK):

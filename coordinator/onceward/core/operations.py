@@ -58,7 +58,7 @@ def tool_call(draft: Draft, operation: Operation) -> Operation:
     step = open_step(draft.state)
     # A call that is queued behind one that nobody runs would wait for ever, so it reports "not yet".
     moving = loop.in_flight(draft) or any(
-        call.phase == "backoff" if call.id == operation.call else _running(draft, call.id)
+        call.phase == "backoff" if call.id == operation.call else calls.is_running(draft, call)
         for call in step.calls.values()
     )
     phase = step.calls[operation.call].phase
@@ -75,7 +75,7 @@ def seal(draft: Draft, operation: Operation) -> Operation:
     if not (halted(draft.state) or step.declined) and any(
         call.phase == "gated" for call in step.calls.values()
     ):
-        if loop.in_flight(draft) or any(_running(draft, call_id) for call_id in step.calls):
+        if loop.in_flight(draft) or any(calls.is_running(draft, call) for call in step.calls.values()):
             return operation
         if _capturing(draft):
             return operation
@@ -91,10 +91,6 @@ def seal(draft: Draft, operation: Operation) -> Operation:
 
 def _capturing(draft: Draft) -> bool:
     return not steps.capture_changes(draft) and draft.busy(CAPTURE)
-
-
-def _running(draft: Draft, call_id: str) -> bool:
-    return calls.is_running(draft, open_step(draft.state).calls[call_id])
 
 
 def _sealed(draft: Draft, number: int) -> bool:

@@ -18,7 +18,7 @@ from onceward.core.steps import UNDO
 from onceward.models.protocol import Model
 from onceward.runtime.budget import Budget
 from onceward.runtime.commands import Command
-from onceward.runtime.content import checked_text, clean
+from onceward.runtime.content import SHOWN_RESULT_CHARS, checked_text, clean
 from onceward.runtime.errors import BadSetting
 from onceward_eventlog.events import SessionConfigured
 from onceward_eventlog.values import ToolSpec
@@ -54,7 +54,7 @@ class Agent:
     workspace: Path | None = field(default=None, kw_only=True, converter=_folder)
     serial_tools: bool = field(default=False, kw_only=True)
     max_concurrent_calls: int = field(default=64, kw_only=True)
-    shown_result_chars: int = field(default=50_000, kw_only=True)
+    shown_result_chars: int = field(default=SHOWN_RESULT_CHARS, kw_only=True)
     model_retry: Retry = field(default=Retry(attempts=5), kw_only=True)
     model_idle_seconds: float = field(default=300.0, kw_only=True)
 

@@ -10,6 +10,7 @@ from onceward_tools import Image, Rendered
 
 MAX_PROMPT_CHARS = 8_000_000
 MAX_RESULT_CHARS = 64_000_000
+SHOWN_RESULT_CHARS = 50_000  # unless the agent says otherwise
 MAX_NAME_CHARS = 200
 MAX_IMAGES = 100
 

@@ -26,7 +26,6 @@ from onceward_eventlog.values import FileChange, InputKind, Mode, Usage
 from onceward_tools import Image, render
 
 _STOP_WAIT_SECONDS = 2.0
-_SHOWN_RESOLUTION_CHARS = 50_000
 
 
 class Session(Operations):
@@ -189,7 +188,7 @@ class Session(Operations):
         """Say what became of a call of unknown outcome; `cancelled` is "it never ran". Return what stands."""
         if outcome not in ("ok", "error", "cancelled", "interrupted"):
             raise ValueError(f"outcome must be ok, error, cancelled or interrupted, not {outcome!r}")
-        shown = self._agent.shown_result_chars if self._agent else _SHOWN_RESOLUTION_CHARS
+        shown = self._agent.shown_result_chars if self._agent else content.SHOWN_RESULT_CHARS
         packed = content.pack(outcome, render(result), shown)
         await self._decide(partial(controls.resolve, call_id=call_id, result=packed))
         if not isinstance(await self._outcome(call_id), e.ToolResolved):
@@ -239,9 +238,9 @@ class Session(Operations):
 
     async def diff(self, *, turn: int | None = None, step: int | None = None) -> str:
         """The same as a unified diff."""
-        return await workspace.diff(
-            self._engine, await self._existing(), await self.changes(turn=turn, step=step)
-        )
+        state = await self._existing()
+        changed = await workspace.changes(self._engine, self.name, state, turn, step)
+        return await workspace.diff(self._engine, state, changed)
 
     async def undo(self) -> Undone:
         """Revert the last turn that changed files and is not yet undone, or finish an undo that crashed."""
@@ -283,7 +282,7 @@ class Session(Operations):
 
 
 def _has_ended(state: State, turn: int) -> bool:
-    return state.turn is None or state.turn.number > turn if state.turns >= turn else False
+    return state.turns >= turn and (state.turn is None or state.turn.number > turn)
 
 
 def _has_run(state: State, input_id: str, seq: int) -> bool:
