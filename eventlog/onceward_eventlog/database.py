@@ -7,7 +7,7 @@ import os
 import random
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -42,7 +42,7 @@ def connect(path: Path, *, mode: str = "rw", busy_seconds: float | None = None) 
     try:
         connection.execute("PRAGMA synchronous=FULL")  # an admission must outlive a power cut
         connection.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync stops at the drive's cache
-        connection.execute("PRAGMA wal_autocheckpoint=0")  # see Writer.checkpoint
+        connection.execute("PRAGMA wal_autocheckpoint=0")  # see WalKeeper.checkpoint
         if busy_seconds is not None:
             connection.execute(f"PRAGMA busy_timeout={int(busy_seconds * 1000)}")
     except BaseException:
@@ -51,7 +51,9 @@ def connect(path: Path, *, mode: str = "rw", busy_seconds: float | None = None) 
     return connection
 
 
-def insist(connection: sqlite3.Connection, statement: str) -> list[tuple[object, ...]]:
+def insist(
+    connection: sqlite3.Connection, statement: str, parameters: Sequence[object] = ()
+) -> sqlite3.Cursor:
     """Run a statement that needs the write lock, waiting for it in short, random pauses.
 
     SQLite's own waiting backs off to 100 ms, which starves a stop behind a busy driver, and it does not
@@ -60,7 +62,7 @@ def insist(connection: sqlite3.Connection, statement: str) -> list[tuple[object,
     deadline = None
     while True:
         try:
-            return connection.execute(statement).fetchall()
+            return connection.execute(statement, parameters)
         except sqlite3.OperationalError as error:
             deadline = deadline or time.monotonic() + BUSY_SECONDS
             if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
@@ -168,7 +170,7 @@ def _migrate(path: Path) -> None:
             path.chmod(0o600)  # while it is empty, and before the side files copy its mode
             connection.execute(f"PRAGMA page_size={_PAGE_BYTES}")
             insist(connection, "PRAGMA auto_vacuum=INCREMENTAL")
-        if insist(connection, "PRAGMA journal_mode=WAL") != [("wal",)]:
+        if insist(connection, "PRAGMA journal_mode=WAL").fetchall() != [("wal",)]:
             raise DatabaseUnwritable(f"{path} is on a file system that does not support SQLite's WAL")
         with transaction(connection):
             # Look again: another process may have been here since.

@@ -2,28 +2,32 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import chain, groupby, repeat
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
 from onceward_eventlog import codec
-from onceward_eventlog.database import POLL_SECONDS, connect, insist, roll_back, transaction
-from onceward_eventlog.errors import typed, typed_errors
+from onceward_eventlog.database import insist, roll_back
+from onceward_eventlog.errors import typed
 from onceward_eventlog.events import Event, StepClaimed, TurnStarted
 from onceward_eventlog.values import Summary
+from onceward_eventlog.wal import WalKeeper
 
-_COMMITS_BEFORE_RESERVING = 8
-_CHECKPOINT_BYTES = 2 << 20
-_COMMIT_BYTES, _APPEND_BYTES = 6000, 2500  # about what each adds to the WAL, beyond its content
-_WAL_KEPT_BYTES = 8 << 20
 _COLUMNS = 9
 _ROWS_A_STATEMENT = 64
-_STEP_EVENTS = ("Step.Claimed", "Model.Replied", "Tool.Called", "Tool.Admitted", "Tool.Settled", "Step.Ended")
+_HEADS_KEPT = 4096
+_UNFIT = (sqlite3.IntegrityError, TypeError, ValueError)
+_USUAL_EVENTS = (
+    *("Session.Created", "Session.Configured", "Input.Admitted", "Input.Delivered", "Turn.Started"),
+    *("Step.Claimed", "Model.Replied", "Tool.Called", "Tool.Admitted", "Tool.Settled", "Step.Ended"),
+    "Turn.Ended",
+)
 
+Head = tuple[int, int, int, int]  # of a session: the stream, seq, turn and token of its last event
 _HEAD = """SELECT stream, seq, turn, token FROM log WHERE stream = (SELECT id FROM sessions WHERE name = ?)
            ORDER BY seq DESC LIMIT 1"""
 
@@ -55,176 +59,153 @@ class Refused(Struct, frozen=True):
 
 @cache
 def _insert(rows: int) -> str:
+    """It fails whole if a session has moved on, as a `seq` is then taken, or is deleted, as it has no id."""
     values = ",".join([f"({','.join('?' * _COLUMNS)})"] * rows)
-    return f"INSERT INTO log (stream, seq, turn, token, at_ms, id, type, version, data) VALUES {values}"
+    return f"""INSERT INTO log (stream, seq, turn, token, at_ms, id, type, version, data)
+               SELECT (SELECT id FROM sessions WHERE id = column1),
+                      column2, column3, column4, column5, column6, column7, column8, column9
+               FROM (VALUES {values})"""
 
 
-class Writer:
-    """A connection that writes. Use it from one thread at a time."""
-
-    reserved_bytes = _CHECKPOINT_BYTES
+class Writer(WalKeeper):
+    """A connection that appends. Use it from one thread at a time."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        with typed_errors(path):
-            self.connection = connect(path, busy_seconds=0)
-            self.connection.execute(f"PRAGMA journal_size_limit={_WAL_KEPT_BYTES}")
-            self.connection.execute("PRAGMA temp_store=MEMORY")
-            # Always, not just while deleting: a row that moves would leave a copy for no delete to find.
-            self.connection.execute("PRAGMA secure_delete=ON")
-            self._checkpointer = connect(path, busy_seconds=0)
-        self._unmoved_bytes = self._commits = 0
-        codec.prepare(_STEP_EVENTS)  # or the first commits would compile code while they hold the lock
-
-    def close(self) -> None:
-        self._checkpointer.close()
-        self.connection.close()
-
-    @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        with typed_errors(self.path), transaction(self.connection):
-            yield self.connection
+        super().__init__(path)
+        self._heads: dict[str, Head] = {}  # by session, as we last wrote them
+        codec.prepare(_USUAL_EVENTS)  # or the first commits would compile code while they hold the lock
 
     def append(self, appends: Sequence[Append]) -> list[Stored | Refused]:
         """Judge each append on its own, and store those that pass in one synced commit.
 
         After a `LogError` the caller cannot know what was stored, and reading back does not settle it.
         """
-        connection = self.connection
         try:
-            insist(connection, "BEGIN IMMEDIATE")
-            answers = [self.put(append) for append in appends]
-            connection.execute("COMMIT")
+            try:
+                answers = self._commit(appends, self._is_expected)
+            except _UNFIT:  # nothing was stored, and one of them is the cause
+                answers = self._commit(appends, lambda append: False)
         except sqlite3.Error as error:
             raise typed(error, self.path) from error
-        finally:
-            roll_back(connection)
-        self._commits += 1
-        self._unmoved_bytes += _COMMIT_BYTES + _APPEND_BYTES * len(appends)
-        # Writers that came and went may each have left too little to be worth their own checkpoint.
-        if self._unmoved_bytes >= _CHECKPOINT_BYTES or (
-            self._commits == 1 and self._wal_bytes() > 2 * _CHECKPOINT_BYTES
-        ):
-            self.checkpoint()
-        elif self._commits == _COMMITS_BEFORE_RESERVING:
-            self._reserve()
+        if len(self._heads) > _HEADS_KEPT:
+            self._heads.clear()
+        self._committed(len(appends))
         return answers
 
-    def put(self, append: Append) -> Stored | Refused:
-        """One append, inside a transaction that is already open."""
+    def _commit(
+        self, appends: Sequence[Append], is_expected: Callable[[Append], bool]
+    ) -> list[Stored | Refused]:
+        answers: list[Stored | Refused] = []
+        try:
+            if _is_one_statement(appends) and all(map(is_expected, appends)):
+                # It is a transaction by itself, which never waits for the GIL while it has the write lock.
+                answers += self.store(appends)
+            else:
+                insist(self.connection, "BEGIN IMMEDIATE")
+                for expected, run in groupby(appends, is_expected):
+                    if expected:
+                        answers += self.store(list(run))
+                    else:
+                        answers += map(self._store_alone, run)
+                self.connection.execute("COMMIT")
+        except BaseException:
+            self._heads.clear()
+            roll_back(self.connection)
+            raise
+        return answers
+
+    def _is_expected(self, append: Append) -> bool:
+        """Whether it passes against the head that we last wrote. The insert fails if that has moved."""
+        head = self._heads.get(append.session)
+        return head is not None and judge(append, head) is None
+
+    def _store_alone(self, append: Append) -> Stored | Refused:
+        """Judge it against the log, and let no fault of its own cost the others their commit."""
         execute = self.connection.execute
-        [(stream, seq, turn, token)] = execute(_HEAD, (append.session,)).fetchall() or [(0, 0, 0, 0)]
-        if refusal := judge(append, stream, seq, token):
+        self._heads.pop(append.session, None)
+        [head] = execute(_HEAD, (append.session,)).fetchall() or [(0, 0, 0, 0)]
+        if refusal := judge(append, head):
             return refusal
+        execute("SAVEPOINT append")
+        answer: Stored | Refused
         try:
-            encoded = [codec.encode(event) for event in append.events]
-        except (TypeError, ValueError):  # it must not cost the others their commit
-            return Refused("unstorable")
+            if not append.stream:
+                made = execute("INSERT INTO sessions (name) VALUES (?)", (append.session,))
+                head = (made.lastrowid, 0, 0, 0)
+            self._heads[append.session] = head
+            [answer] = self.store([append])
+        except _UNFIT as error:
+            execute("ROLLBACK TO append")
+            self._heads.pop(append.session, None)
+            answer = self._duplicate(append) if isinstance(error, sqlite3.Error) else Refused("unstorable")
+        execute("RELEASE append")
+        return answer
 
-        # One statement is all or nothing by itself, so the usual append needs no savepoint.
-        guarded = not stream or len(append.events) > _ROWS_A_STATEMENT
-        if guarded:
-            execute("SAVEPOINT append")
-        if not stream:
-            stream = execute("INSERT INTO sessions (name) VALUES (?)", (append.session,)).lastrowid or 0
-        try:
-            position = self._insert_events(append, encoded, stream, turn, token)
-        except sqlite3.IntegrityError:
-            if guarded:
-                execute("ROLLBACK TO append")
-            return self._duplicate(append, stream)
-        finally:
-            if guarded and self.connection.in_transaction:
-                execute("RELEASE append")
+    def store(self, appends: Sequence[Append]) -> list[Stored]:
+        """Insert appends that have been judged, each after its remembered head."""
+        values: list[object] = []
+        now_ms, size = repeat(time.time_ns() // 1_000_000), 0
+        for append in appends:
+            stream, _, turn, token = self._heads[append.session]
+            seq = append.after
+            for event, at_ms in zip(append.events, chain(append.times_ms, now_ms), strict=False):
+                if type(event) is StepClaimed:
+                    token = event.token
+                elif type(event) is TurnStarted:
+                    turn = event.turn
+                data = codec.encode(event)
+                seq += 1
+                size += len(data)
+                values += (stream, seq, turn, token, at_ms, event.event_id(), event.type, event.version, data)
+            self._heads[append.session] = (stream, seq, turn, token)
+        self._unmoved_bytes += size
+        for start in range(0, len(values), _ROWS_A_STATEMENT * _COLUMNS):
+            chunk = values[start : start + _ROWS_A_STATEMENT * _COLUMNS]
+            last = insist(self.connection, _insert(len(chunk) // _COLUMNS), chunk).lastrowid
+        position = (last or 0) - len(values) // _COLUMNS
+        answers = []
+        for append in appends:
+            position += len(append.events)
+            answers.append(stored := Stored(self._heads[append.session][0], position))
+            if append.blobs or append.summary or append.checkpoint:
+                self._store_beside(append, stored)
+        return answers
 
+    def _store_beside(self, append: Append, stored: Stored) -> None:
+        execute, stream = self.connection.execute, stored.stream
         for digest, content in append.blobs.items():
             execute("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", (stream, digest, content))
             self._unmoved_bytes += len(content)
         if summary := append.summary:
             execute(
                 "UPDATE sessions SET position=?, phase=?, owner=?, turns=?, unknown=?, title=? WHERE id=?",
-                (position, *summary, stream),
+                (stored.position, *summary, stream),
             )
         if append.checkpoint:
             last = append.after + len(append.events)
             execute("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?)", (stream, last, append.checkpoint))
             self._unmoved_bytes += len(append.checkpoint)
-        return Stored(stream, position)
 
-    def _insert_events(self, append: Append, encoded: list[str], stream: int, turn: int, token: int) -> int:
-        seq, now_ms, times = append.after, time.time_ns() // 1_000_000, append.times_ms
-        values: list[object] = []
-        for event, data in zip(append.events, encoded, strict=True):
-            if type(event) is StepClaimed:
-                token = event.token
-            elif type(event) is TurnStarted:
-                turn = event.turn
-            at_ms = times[seq - append.after] if times and seq - append.after < len(times) else now_ms
-            seq += 1
-            self._unmoved_bytes += len(data)
-            values += (stream, seq, turn, token, at_ms, event.event_id(), event.type, event.version, data)
-        for start in range(0, len(values), _ROWS_A_STATEMENT * _COLUMNS):
-            chunk = values[start : start + _ROWS_A_STATEMENT * _COLUMNS]
-            position = self.connection.execute(_insert(len(chunk) // _COLUMNS), chunk).lastrowid
-        return position or 0
-
-    def _duplicate(self, append: Append, stream: int) -> Refused:
+    def _duplicate(self, append: Append) -> Refused:
         for event in append.events:
             query = "SELECT id, seq FROM log WHERE stream = ? AND id = ?"
-            for event_id, seq in self.connection.execute(query, (stream, event.event_id())).fetchall():
+            for event_id, seq in self.connection.execute(query, (append.stream, event.event_id())).fetchall():
                 return Refused("duplicate", event_id, seq)
         return Refused("duplicate")  # within the append itself
 
-    def _wal_bytes(self) -> int:
-        with suppress(OSError):
-            return Path(f"{self.path}-wal").stat().st_size
-        return 0
 
-    def _reserve(self) -> None:
-        """Grow the WAL in one go, as a sync that must also record a longer file takes twice the time.
-
-        Padding that overflows a tiny cache is written to the WAL, and rolling back leaves the room.
-        """
-        connection = self.connection
-        with suppress(sqlite3.Error):
-            if self._wal_bytes() < self.reserved_bytes:
-                try:
-                    connection.execute("PRAGMA cache_size=10")
-                    connection.execute("BEGIN IMMEDIATE")
-                    connection.execute(
-                        "INSERT INTO checkpoints VALUES (0, 0, zeroblob(?))", (self.reserved_bytes,)
-                    )
-                finally:
-                    roll_back(connection)
-                    connection.execute("PRAGMA cache_size=-2000")
-
-    def give_way(self) -> None:
-        """Between the commits of a long job. Others poll for the lock, and would never find it free."""
-        self.checkpoint()
-        time.sleep(2 * POLL_SECONDS)
-
-    def checkpoint(self, *, shrink: bool = False) -> None:
-        """Move the WAL into the database, so that it can be reused.
-
-        SQLite before 3.51.3 can corrupt a file when a commit restarts the WAL during a checkpoint. So
-        automatic checkpoints are off, and this one runs while our other connection holds the write lock.
-        """
-        self._unmoved_bytes = 0
-        with suppress(sqlite3.Error):  # every commit is safe in the WAL, and the next checkpoint tries again
-            with transaction(self.connection):
-                self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            if shrink:  # the first write after a checkpoint restarts the WAL, and cuts it to the limit
-                self.connection.execute("PRAGMA journal_size_limit=0")
-                try:
-                    with transaction(self.connection):
-                        [(version,)] = self.connection.execute("PRAGMA user_version").fetchall()
-                        self.connection.execute(f"PRAGMA user_version={version}")
-                finally:
-                    self.connection.execute(f"PRAGMA journal_size_limit={_WAL_KEPT_BYTES}")
+def _is_one_statement(appends: Sequence[Append]) -> bool:
+    rows = 0
+    for append in appends:
+        if append.blobs or append.summary or append.checkpoint:
+            return False
+        rows += len(append.events)
+    return 0 < rows <= _ROWS_A_STATEMENT
 
 
-def judge(append: Append, stream: int, seq: int, token: int) -> Refused | None:
+def judge(append: Append, head: Head) -> Refused | None:
     """Hold an append against the head of its session."""
+    stream, seq, _, token = head
     if append.token is not None and append.token != token:
         return Refused("fenced")  # a later claim took the step
     if append.after != seq or append.stream != stream:

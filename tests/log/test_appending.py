@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from onceward_eventlog import codec, database, errors
+from onceward_eventlog import codec, database, errors, upkeep
 from onceward_eventlog import events as e
 from onceward_eventlog.reader import Reader
 from onceward_eventlog.writer import Append, Refused, Stored, Writer
@@ -121,3 +121,63 @@ def test_a_damaged_event_is_not_coerced(data):
 def test_an_event_from_a_newer_release_is_named(tag, version):
     with pytest.raises(errors.DatabaseTooNew, match=tag):
         codec.decode(tag, version, '{"key":"k"}')
+
+
+@pytest.fixture
+def rival(writer):
+    with closing(Writer(writer.path)) as rival:
+        yield rival
+
+
+def test_an_append_that_follows_our_own_is_one_statement(writer):
+    statements = []
+    writer.connection.set_trace_callback(statements.append)
+    assert writer.append([Append("s", 1, 2, [note(), note()], token=2)]) == [Stored(1, 4)]
+    assert len(statements) == 1
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_a_head_that_a_rival_moved_refuses_the_append_and_spares_the_rest(writer, rival, reader, count):
+    writer.append([Append("t", 0, 0, [e.SessionCreated("k")])])
+    rival.append([Append("s", 1, 2, [e.StepClaimed(1, 3, "b")], token=2)])
+    answers = writer.append([Append("t", 2, 1, [note()] * count), Append("s", 1, 2, [note()], token=2)])
+    assert answers == [Stored(2, 4 + count), Refused("fenced")]
+    assert list(reader.events(1, after=2)) == [e.StepClaimed(1, 3, "b")]
+    assert list(reader.events(2, after=1)) == [note()] * count
+
+
+def test_nothing_is_appended_to_a_session_that_moved_on_and_was_deleted(writer, rival, reader):
+    rival.append([Append("s", 1, 2, [note(), note()])])
+    assert upkeep.delete(rival, 1, 4)
+    assert writer.append([Append("s", 1, 2, [note()])]) == [Refused("behind")]
+    assert reader.query("SELECT type FROM log") == [(upkeep.TOMBSTONE,)]
+
+
+def test_a_commit_that_was_rolled_back_leaves_no_head_to_append_after(writer, reader, monkeypatch):
+    def fail(*arguments):
+        raise sqlite3.OperationalError("disk on fire")
+
+    with monkeypatch.context() as patch, pytest.raises(errors.LogError):
+        patch.setattr(Writer, "_store_beside", fail)
+        writer.append([Append("s", 1, 2, [note()], checkpoint=b"x")])
+    assert writer.append([Append("s", 1, 3, [note()])]) == [Refused("behind")]
+    assert reader.position() == 2
+
+
+def test_appends_that_share_a_statement_keep_their_order_and_their_own_columns(writer, reader):
+    writer.append([Append("t", 0, 0, [e.SessionCreated("k")])])
+    answers = writer.append(
+        [
+            Append("t", 2, 1, [e.TurnStarted(1), note()]),
+            Append("s", 1, 2, [note(), e.StepClaimed(2, 4, "a")], token=2),
+        ]
+    )
+    assert answers == [Stored(2, 5), Stored(1, 7)]
+    rows = reader.query("SELECT session, seq, turn, token FROM events WHERE position > 3 ORDER BY position")
+    assert rows == [("t", 2, 1, 0), ("t", 3, 1, 0), ("s", 3, 0, 2), ("s", 4, 0, 4)]
+
+
+def test_an_event_that_cannot_be_stored_fails_alone(writer):
+    writer.append([Append("t", 0, 0, [e.SessionCreated("k")])])
+    answers = writer.append([Append("t", 2, 1, [note()]), Append("s", 1, 2, [note("\ud800")])])
+    assert answers == [Stored(2, 4), Refused("unstorable")]

@@ -46,15 +46,15 @@ def let_fold_accept(patch, *rules):
 
 def write_blindly(patch, chosen):
     """The log stores the chosen appends at its head, whatever state they were decided on."""
-    put = writer.Writer.put
+    alone = writer.Writer._store_alone
 
     def blind(self, append):
         for _, seq, _, _ in self.connection.execute(writer._HEAD, (append.session,)).fetchall():
             if chosen(append):
                 append = replace(append, after=seq, token=None)
-        return put(self, append)
+        return alone(self, append)
 
-    patch.setattr(writer.Writer, "put", blind)
+    patch.setattr(writer.Writer, "_store_alone", blind)
 
 
 @caught_by("fence")

@@ -91,13 +91,14 @@ class FaultyWriter(Writer):
             raise CommitUnknown(f"{self.path} met a disk error (simulated)")
         return answers
 
-    def put(self, append: Append) -> Stored | Refused:
-        answer = super().put(append)
-        if self._fault == "full":  # inside the transaction, so that the real rollback runs
-            error = sqlite3.OperationalError("simulated")
-            error.sqlite_errorcode = sqlite3.SQLITE_FULL
-            raise error
-        return answer
+    def store(self, appends: Sequence[Append]) -> list[Stored]:
+        if self._fault != "full":
+            return super().store(appends)
+        if self.connection.in_transaction:  # so that the real rollback has something to undo
+            super().store(appends)
+        error = sqlite3.OperationalError("simulated")
+        error.sqlite_errorcode = sqlite3.SQLITE_FULL
+        raise error
 
     def checkpoint(self, *, shrink: bool = False) -> None:
         """Never: once the WAL is reused, its length no longer says what is synced."""
