@@ -29,7 +29,9 @@ def decode(text: str) -> Any:
     except (msgspec.MsgspecError, ValueError) as error:
         raise InvalidArguments(f"Not valid JSON: {error}. Send one complete JSON value.") from None
     # msgspec keeps the last of two equal keys, while a person who approves the call may read the first.
-    _KEY_CHECKER.decode(text)
+    # Every pair has a colon, so none was lost if there are no more colons than keys.
+    if text.count(":") > (len(value) if type(value) is dict else 0):
+        _KEY_CHECKER.decode(text)
     return value
 
 

@@ -41,19 +41,20 @@ def advance(draft: Draft, only: str | None = None) -> None:
     """Move each call of the open step, or `only` one, as far as it can go now."""
     if halted(draft.state):
         return wind_down(draft, "the turn was stopped")
-    running = 0  # a dead dispatcher's call takes no room, or one asked before it would wait for ever
-    for call in open_step(draft.state).calls.values():
-        running += is_running(draft, call) or draft.busy(call.id)
+    asked = open_step(draft.state).calls.values()
+    unsettled = [call for call in asked if call.phase != "settled"]
+    if not unsettled:
+        return
+    # A dead dispatcher's call takes no room, or one asked before it would wait for ever.
+    at_work = {call.id for call in asked if draft.busy(call.id) or is_running(draft, call)}
     ahead: list[Call] = []  # unsettled calls that were asked earlier
-    for call in open_step(draft.state).calls.values():
-        if call.phase == "settled":
-            continue
-        if only in (None, call.id) and not draft.busy(call.id):
-            running -= is_running(draft, call)
-            if _is_due(draft, call) and _has_room(draft, call, ahead, running):
-                admit(draft, _latest(draft, call))
+    for call in unsettled:
+        if only in (None, call.id) and call.id not in at_work:
+            rule = draft.world.rule(call)
+            if _is_due(draft, call, rule) and _has_room(draft, call, rule, ahead, len(at_work)):
+                admit(draft, call, rule)
+                at_work.add(call.id)
             call = _latest(draft, call)
-            running += call.phase == "running"
         if call.phase != "settled":
             ahead.append(call)
 
@@ -62,13 +63,10 @@ def _latest(draft: Draft, call: Call) -> Call:
     return open_step(draft.state).calls[call.id]
 
 
-def _is_due(draft: Draft, call: Call) -> bool:
-    """Whether nothing about the call itself stands between it and an admission."""
+def _is_due(draft: Draft, call: Call, rule: Rule) -> bool:
+    """For a call that nobody is working on: whether nothing about it stands between it and an admission."""
     if call.phase == "running":
-        if dispatcher_alive(draft, call):
-            return False
         draft.add(e.ToolAbandoned(call.id))
-    rule = draft.world.rule(call)
     if call.phase in ("running", "orphaned"):
         return recover(draft, _latest(draft, call), rule)
     if call.phase == "backoff":
@@ -144,12 +142,11 @@ def _same_json(one: str, other: str) -> bool:
         return False
 
 
-def _has_room(draft: Draft, call: Call, ahead: list[Call], running: int) -> bool:
+def _has_room(draft: Draft, call: Call, rule: Rule, ahead: list[Call], running: int) -> bool:
     """Whether the other calls, and the workspace, let this one start now."""
     world = draft.world
     if world.policy is None or running >= world.policy.max_concurrent_calls:
         return False
-    rule = world.rule(call)
     if rule.resource is not None:
         here = (other for other in world.calls_here() if draft.busy(other.id))
         if any(_conflict(rule, world.rule(other)) for other in chain(ahead, here)):
@@ -168,9 +165,8 @@ def _conflict(one: Rule, other: Rule) -> bool:
     )
 
 
-def admit(draft: Draft, call: Call) -> None:
+def admit(draft: Draft, call: Call, rule: Rule) -> None:
     # The work starts only after this event is synced, and the event can be stored only once.
-    rule = draft.world.rule(call)
     draft.add(e.ToolAdmitted(call.id, call.attempt + 1, draft.world.me, rule.idempotent, rule.writes))
     draft.work[call.id] = Dispatch(_latest(draft, call))
 

@@ -1,4 +1,7 @@
-"""What is known of a session. All of it is immutable, and all of it comes from `fold`."""
+"""What is known of a session. All of it is immutable, and all of it comes from `fold`.
+
+Nothing here can be part of a cycle, so `gc=False` spares the collector from walking it.
+"""
 
 from typing import Literal
 
@@ -21,7 +24,7 @@ from onceward_eventlog.values import (
 Phase = Literal["asked", "gated", "approved", "refused", "running", "backoff", "orphaned", "settled"]
 
 
-class Input(Struct, frozen=True):
+class Input(Struct, frozen=True, gc=False):
     id: str
     text: str
     mode: Mode
@@ -30,7 +33,7 @@ class Input(Struct, frozen=True):
     seq: int
 
 
-class Call(Struct, frozen=True):
+class Call(Struct, frozen=True, gc=False):
     id: str
     name: str
     arguments: str  # raw, as the model wrote them
@@ -51,7 +54,7 @@ class Call(Struct, frozen=True):
     result: Message | None = None
 
 
-class Step(Struct, frozen=True):
+class Step(Struct, frozen=True, gc=False):
     number: int
     owner: str | None
     parked: bool = False  # nothing can happen until a person answers
@@ -74,7 +77,7 @@ class Step(Struct, frozen=True):
     changes: tuple[FileChange, ...] = ()
 
 
-class Turn(Struct, frozen=True):
+class Turn(Struct, frozen=True, gc=False):
     number: int
     budget: Bounds
     started_ms: int
@@ -88,7 +91,7 @@ class Turn(Struct, frozen=True):
     rejections: int = 0
 
 
-class State(Struct, frozen=True):
+class State(Struct, frozen=True, gc=False):
     seq: int = 0
     key: str = ""
     title: str = ""

@@ -8,7 +8,7 @@ from msgspec import Struct
 from onceward_eventlog.values import FaultKind, Finish, ImageRef, Opaque, Outcome, ToolSpec, Usage
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, gc=False):
     """A call as a model asks for it. `arguments` is raw text, and may be broken JSON.
 
     In a reply, `id` is whatever the provider sent. In a request it is unique, matches
@@ -20,7 +20,7 @@ class ToolCall(Struct, frozen=True):
     id: str | None = None
 
 
-class Message(Struct, frozen=True, omit_defaults=True):
+class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     """One item of history. Each call is followed by exactly one `tool` message, and none is empty."""
 
     role: Literal["user", "assistant", "tool"]

@@ -6,9 +6,10 @@ One task at a time is the pump, which calls `round` until nothing new has come i
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import anyio
+from msgspec import Struct
 
 from onceward.runtime.change import Caller
 from onceward.runtime.job import RUNNING_JOB, Fact, Job, Why
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 STOP_GRACE_SECONDS = 0.05
 
 
-class Report(NamedTuple):
+class Report(Struct):
     job: Job
     fact: Fact | None
     late: bool  # we had given up on the job, and reported that
@@ -61,9 +62,9 @@ class Crew:
 
     def recorded(self, count: int) -> None:
         """Forget the first reports, and their jobs."""
-        for job, _, late in self.reports[:count]:
-            if not late:
-                del self.jobs[job.key]
+        for report in self.reports[:count]:
+            if not report.late:
+                del self.jobs[report.job.key]
         del self.reports[:count]
 
     def _spawn(self, caller: Caller | None, *, pumping: bool) -> None:

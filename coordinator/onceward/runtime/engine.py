@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from onceward.runtime.change import Caller
@@ -54,7 +55,9 @@ class Engine:
 
     def start(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
-        self._time = anyio.current_time()
+        # anyio's own functions look the backend up on every call, which is a twentieth of a step.
+        self.backend = anyio.lowlevel.current_token().backend_class
+        self._time = self.backend.current_time()
         self._roused = anyio.Event()
         self._watching = anyio.CancelScope()
         self.spawn(self._watch)
@@ -98,7 +101,7 @@ class Engine:
         self._roused.set()
 
     def now(self) -> float:
-        time = anyio.current_time()
+        time = self.backend.current_time()
         if time - self._time < self.host.suspension_seconds:
             self.clock += time - self._time
         self._time = time

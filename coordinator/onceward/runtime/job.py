@@ -26,7 +26,7 @@ class Job:
     def __init__(self, live: "Live", caller: Caller, key: str) -> None:
         self.live, self.caller, self.agent, self.key = live, caller, caller.agent, key
         self.state = live.state  # that it was decided on
-        self.scope = anyio.CancelScope()
+        self.scope = live.engine.backend.create_cancel_scope()
         self.deadline = math.inf  # on the engine's clock
         self.why: Why | None = None  # it was asked to end
         self.reported = False  # a fact speaks for it: its own, or the one from `give_up`

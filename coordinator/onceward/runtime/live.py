@@ -41,6 +41,7 @@ class Live:
         self.images: dict[str, bytes] = {}
         self.stranded = False  # a commit failed, and others do not know yet that we have let go
 
+        self._summary = summarise(self.state)  # as the log has it
         self._token: int | None = None  # what `loop.drive` last returned
         self._caller: Caller | None = None  # of the turn that we drive
         self._driver: Caller | None = None  # who set us going; stands in for senders that we do not know
@@ -157,14 +158,15 @@ class Live:
                 self.senders.setdefault(change.input_id, change.caller)
 
     def _record(self, draft: Draft, reports: list[Report]) -> None:
-        for at, (job, fact, late) in enumerate(reports):
-            if fact and job.state.key == draft.state.key:  # else the session was deleted under the job
+        for report in reports:
+            job = report.job
+            if report.fact and job.state.key == draft.state.key:  # else the session was deleted under the job
                 try:
-                    fact(draft)
+                    report.fact(draft)
                 except Exception:
-                    self.crew.reports[at] = Report(job, None, late)  # it would only raise again
+                    report.fact = None  # it would only raise again
                     raise
-            if not late:
+            if not report.late:
                 draft.done.add(job.key)
         if self.stranded:
             steps.give_up(draft)
@@ -172,7 +174,8 @@ class Live:
     def _apply(self, draft: Draft, changes: list[Change]) -> Wish | None:
         """Decide the callers' changes, and return what all who ask allow the loop to do."""
         wishes: list[tuple[Wish, Change]] = []
-        if not self._holding:
+        holding = self._holding
+        if not holding:
             for waiter in self._waiters:  # to oust or to unhold was for the moment of asking only
                 if (
                     waiter.wish
@@ -188,7 +191,7 @@ class Live:
                     change.error, change.decide, change.wish, change.until = error, None, None, None
             if change.wish and (wish := change.wish(draft.state, change.value)):
                 wishes.append((wish, change))
-        if not self._holding:
+        if not holding:
             self._choose_caller(draft, wishes)
         allowed = _GO_ON if self._token else None
         for wish, _ in wishes:
@@ -232,7 +235,7 @@ class Live:
         checkpoint = (
             loading.save(after) if self.engine.host.checkpoint_due(after, self._checkpoint_seq) else None
         )
-        changed = summary if summary != summarise(before) else None
+        changed = summary if summary != self._summary else None
         self._hoped_seq = after.seq
         append = Append(
             self.name, self.stream, before.seq, draft.events, draft.token, draft.blobs, changed, checkpoint
@@ -240,7 +243,7 @@ class Live:
         answer = await self.engine.storage.append(append, alone=self.engine.has_one_session)
         if isinstance(answer, Refused):
             return answer
-        self.state, self.stream = after, answer.stream
+        self.state, self.stream, self._summary = after, answer.stream, summary
         if checkpoint:
             self._checkpoint_seq = after.seq
         journal.committed(self.name, before.steps, draft.events)
@@ -259,7 +262,8 @@ class Live:
             and InputAdmitted(change.input_id, "").event_id() == refusal.event_id
         ]
         if not repeats:  # our own bug, which these facts would only meet again
-            self.crew.reports[:] = [report._replace(fact=None) for report in self.crew.reports]
+            for report in self.crew.reports:
+                report.fact = None
             raise LogError(f"the log refused an event as {refusal.reason}: {refusal.event_id}")
         for change in repeats:
             change.decide, change.value = None, refusal.seq
@@ -273,7 +277,7 @@ class Live:
         if self.stream and loaded.stream != self.stream:  # it was deleted; its tokens mean nothing now
             self._token = None
         self.stream, self.state, self._checkpoint_seq = loaded.stream, loaded.state, loaded.checkpoint_seq
-        self._hoped_seq = self.state.seq
+        self._hoped_seq, self._summary = self.state.seq, summarise(self.state)
 
     def _world(self) -> World:
         engine, crew, clock_ms = self.engine, self.crew, int(self.engine.now() * 1000)

@@ -1,7 +1,7 @@
 """The log, off the event loop. Whatever is ready together shares one trip to a thread, and one commit."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Generic, TypeVar, TypeVarTuple
@@ -34,9 +34,9 @@ class _Batch(Generic[T, R]):
         self.over = False
         self.finished: anyio.Event | None = None  # made only when somebody must wait
 
-    async def wait(self) -> None:
+    def wait(self) -> Awaitable[None]:
         self.finished = self.finished or anyio.Event()
-        await self.finished.wait()
+        return self.finished.wait()
 
 
 class _Lane(Generic[T, R]):
