@@ -9,6 +9,7 @@ from pathlib import Path
 from onceward_eventlog import search
 from onceward_eventlog.database import connect
 from onceward_eventlog.errors import typed_errors
+from onceward_eventlog.reader import Reader
 from onceward_eventlog.writer import Writer
 
 TOMBSTONE = "Session.Deleted"
@@ -43,22 +44,34 @@ def backup(path: Path, target: Path) -> None:
         source.backup(copy)
 
 
-def delete(writer: Writer, stream: int, seq: int) -> bool:
+def delete(writer: Writer, stream: int, seq: int, key: str) -> bool:
     """Remove a session and give its pages back to the disk, unless it has moved on from `seq`."""
     with writer.transaction() as connection:
         if connection.execute("SELECT max(seq) FROM log WHERE stream = ?", (stream,)).fetchall() != [(seq,)]:
             return False
         connection.execute("DELETE FROM sessions WHERE id = ?", (stream,))
         search.forget(connection, stream)
-        # A last, empty row keeps positions from being used again and wakes the session's followers.
+        # A last row keeps positions from being used again, wakes the session's followers, and names the
+        # key under which things outside the file may be left to free.
         connection.execute(
-            "INSERT INTO log VALUES (NULL, ?, ?, 0, 0, 0, NULL, ?, 1, '{}')", (stream, seq + 1, TOMBSTONE)
+            "INSERT INTO log VALUES (NULL, ?, ?, 0, 0, 0, NULL, ?, 1, json_object('key', ?))",
+            (stream, seq + 1, TOMBSTONE, key),
         )
         connection.execute("DELETE FROM log WHERE stream = ? AND seq <= ?", (stream, seq))
         connection.execute("DELETE FROM blobs WHERE stream = ?", (stream,))
         connection.execute("DELETE FROM checkpoints WHERE stream = ?", (stream,))
     _vacuum(writer)
     return True
+
+
+def deleted_keys(reader: Reader) -> list[str]:
+    """Streams are numbered without gaps, so this looks up the missing numbers and scans no events."""
+    sql = """WITH RECURSIVE numbers(id) AS (
+                 SELECT max(stream) FROM log UNION ALL SELECT id - 1 FROM numbers WHERE id > 1
+             )
+             SELECT json_extract(data, '$.key') FROM log WHERE type = ?
+             AND stream IN (SELECT id FROM numbers WHERE id NOT IN (SELECT id FROM sessions))"""
+    return [key for (key,) in reader.query(sql, TOMBSTONE) if key]
 
 
 def _vacuum(writer: Writer) -> None:

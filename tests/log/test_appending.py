@@ -148,7 +148,7 @@ def test_a_head_that_a_rival_moved_refuses_the_append_and_spares_the_rest(writer
 
 def test_nothing_is_appended_to_a_session_that_moved_on_and_was_deleted(writer, rival, reader):
     rival.append([Append("s", 1, 2, [note(), note()])])
-    assert upkeep.delete(rival, 1, 4)
+    assert upkeep.delete(rival, 1, 4, "k")
     assert writer.append([Append("s", 1, 2, [note()])]) == [Refused("behind")]
     assert reader.query("SELECT type FROM log") == [(upkeep.TOMBSTONE,)]
 

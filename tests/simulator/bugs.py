@@ -257,7 +257,7 @@ def a_seal_that_forgets_its_changes(patch):
 
 @caught_by("deleted", script="A run; wait 1; A delete")
 def a_delete_that_deletes_nothing(patch):
-    patch.setattr(upkeep, "delete", lambda writer, stream, seq: True)
+    patch.setattr(upkeep, "delete", lambda writer, stream, seq, key: True)
 
 
 @caught_by("nothing-lost", script="A send only; blackout; " * 6)

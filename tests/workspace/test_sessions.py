@@ -179,6 +179,26 @@ async def test_a_fork_outlives_its_parent_and_deleting_both_frees_the_disk(root)
     assert disk_bytes(root / "app.db-snapshots") < 1000
 
 
+@pytest.mark.parametrize("then", ["the same", "another"])
+async def test_the_next_deletion_frees_the_snapshots_of_one_that_was_killed(root, then):
+    put(root, {"a": os.urandom(100_000)})
+    async with opened(root) as coordinator:
+        await coordinator.session("s").run(plan([write("a", "small")]))
+        await coordinator.session("kept").run(plan([write("a", "smaller")]))
+        await coordinator.session("another").send("hello", start=False)
+        die = "onceward.runtime.workspace.forget = lambda *_: os._exit(9)"
+        code = f"import os, onceward.runtime.workspace; {die}; await session.delete()"
+        assert (await anyio.to_thread.run_sync(elsewhere, root, code)).returncode == 9
+        assert disk_bytes(root / "app.db-snapshots") > 100_000
+        if then == "another":
+            await coordinator.session("another").delete()
+        else:
+            with pytest.raises(NotFound):
+                await coordinator.session("s").delete()
+        assert disk_bytes(root / "app.db-snapshots") < 10_000
+        assert (await coordinator.session("kept").undo()).restored == ["a"]
+
+
 async def test_a_seal_in_another_process_records_the_changes_once(root):
     async with opened(root) as coordinator:
         session = coordinator.session("s")

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from onceward_tools.workspace.snapshots import Change, Limits, Snapshots, SnapshotSkipped
+from onceward_tools.workspace.store import Store
 from tests.workspace.folders import contents, disk_bytes, git, kinds, posix_only, put
 
 
@@ -298,9 +299,9 @@ def test_revert_does_not_trust_the_recorded_paths(snapshots, root, tmp_path):
     assert "'../escape' was deleted" in snapshots.patch(forged)
 
 
-def test_revert_deletes_nothing_that_the_store_does_not_hold(snapshots, root):
+def test_revert_deletes_nothing_that_the_store_does_not_hold(snapshots, root, store):
     changes = writing(snapshots, root, {"a": "1"})
-    snapshots.forget()
+    Store(store).forget(["one"])
     assert snapshots.revert(root, [], changes).refused == {"a": "is not in the snapshot store"}
     assert (root / "a").exists()
 
@@ -339,10 +340,10 @@ def test_owners_share_content_and_forgetting_frees_only_what_nobody_keeps(snapsh
     changes = writing(other, root, {"common": "small"})
     writing(snapshots, root, {"own": os.urandom(100_000)})
     assert 200_000 < disk_bytes(store) < 220_000
-    snapshots.forget()
+    Store(store).forget(["one"])
     assert disk_bytes(store) < 120_000
     assert other.revert(root, [], changes).restored == ["common"]
-    other.forget()
+    Store(store).forget(["two"])
     assert disk_bytes(store) < 1000
 
 
@@ -350,14 +351,14 @@ def test_a_fork_keeps_the_snapshots_of_a_forgotten_parent(snapshots, root, store
     put(root, {f"{n}": f"{n}" for n in range(50)})
     changes = writing(snapshots, root, {"7": "new"})
     snapshots.share("fork")
-    snapshots.forget()
+    Store(store).forget(["one"])
     assert Snapshots(store, "fork").revert(root, [], changes).restored == ["7"]
     assert (root / "7").read_text() == "7"
 
 
 def test_nothing_but_a_snapshot_creates_the_store(snapshots, root, store):
     snapshots.share("fork")
-    snapshots.forget()
+    Store(store).forget(["one"])
     assert snapshots.patch([]) == ""
     with pytest.raises(SnapshotSkipped, match="is missing"):
         snapshots.revert(root, [], [])
@@ -370,7 +371,7 @@ def test_owners_work_and_are_forgotten_side_by_side(tmp_path, store):
         for round in range(3):
             put(root, {"a": f"{round}"})
             assert snapshots.revert(root, [], writing(snapshots, root, {"a": "new"})).restored == ["a"]
-            snapshots.forget()
+            Store(store).forget([name])
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(work, "abcd"))
@@ -380,6 +381,7 @@ DYING = """
 import json, os, sys
 from pathlib import Path
 from onceward_tools.workspace.snapshots import Change, Snapshots
+from onceward_tools.workspace.store import Store
 
 store, root, start, changes, left = json.loads(sys.argv[1])
 
@@ -392,7 +394,7 @@ snapshots = Snapshots(Path(store), "one")
 sys.addaudithook(die)
 snapshots.take(Path(root), [], start)
 snapshots.revert(Path(root), [], [Change(*change) for change in changes])
-Snapshots(Path(store), "other").forget()
+Store(Path(store)).forget(["other"])
 """
 
 
@@ -409,7 +411,7 @@ def test_a_kill_at_any_point_is_recovered_from(tmp_path, stride):
         put(root, {"mine": "m"})
         job = json.dumps([str(store), str(root), start, changes, point])
         status = subprocess.run([sys.executable, "-c", DYING, job]).returncode
-        other.forget()
+        Store(store).forget(["other"])
         assert kinds(snapshots.take(root, [], start).changes)["mine"] == "created"
         assert snapshots.revert(root, [], changes).restored == ["a", "b", "c"]
         assert contents(root) == original | {"mine": (b"m", 0)}

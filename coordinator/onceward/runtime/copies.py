@@ -98,7 +98,7 @@ async def _adopt(engine: Engine, copy: "Copy", name: str, *, keep_pending: bool)
     # Not in the sessions' shared commit: this one is large, and its caller may be cancelled.
     [answer] = await engine.storage.apart(Writer, lambda writer: writer.append([append]))
     if isinstance(answer, Refused):
-        await workspace.forget(engine, key)
+        await workspace.forget(engine, [key])
         raise ImpossibleEvent("an event id occurs twice") if answer.reason == "duplicate" else taken
     engine.feeds.wake(name)
 
@@ -120,19 +120,25 @@ async def delete(engine: Engine, session: str) -> bool:
     """Return False if the session moved on meanwhile. Nothing is replayed, so a damaged one can go too."""
     from onceward_eventlog import upkeep
 
-    stream, listed, key = await engine.storage.read(_head, session)
-    if status_of(listed.summary, engine.liveness(session)) == "running":
-        raise SessionBusy(f"session {session!r} is running; stop it first")
-    if not await engine.storage.apart(Writer, partial(upkeep.delete, stream=stream, seq=listed.events)):
-        return False
-    engine.feeds.wake(session)
-    await workspace.forget(engine, key)
+    head = await engine.storage.read(_head, session)
+    if head:
+        stream, listed, key = head
+        if status_of(listed.summary, engine.liveness(session)) == "running":
+            raise SessionBusy(f"session {session!r} is running; stop it first")
+        remove = partial(upkeep.delete, stream=stream, seq=listed.events, key=key)
+        if not await engine.storage.apart(Writer, remove):
+            return False
+        engine.feeds.wake(session)
+    if engine.snapshots.exists():  # of every deleted session, as a crash may have cut a deletion short
+        await workspace.forget(engine, await engine.storage.apart(Reader, upkeep.deleted_keys))
+    if not head:
+        raise NotFound(f"there is no session {session!r}")
     return True
 
 
-def _head(reader: Reader, session: str) -> tuple[int, Listed, str]:
+def _head(reader: Reader, session: str) -> tuple[int, Listed, str] | None:
     with reader.snapshot():
         for listed in reader.sessions(name=session):
             births = reader.of_types(session, e.SessionCreated.type, e.SessionForked.type)
             return reader.stream(session), listed, getattr(births[-1].event, "key", "")
-    raise NotFound(f"there is no session {session!r}")
+    return None

@@ -159,12 +159,13 @@ async def share(engine: "Engine", key: str, new_key: str) -> None:
             await engine.workers.run("snapshot", lambda: _store(engine, key).share(new_key))
 
 
-async def forget(engine: "Engine", key: str) -> None:
+async def forget(engine: "Engine", keys: list[str]) -> None:
     if engine.snapshots.exists():
-        from onceward_tools.workspace.snapshots import SnapshotSkipped
+        from onceward_tools.workspace.git import SnapshotSkipped
+        from onceward_tools.workspace.store import Store
 
         try:
-            await engine.workers.run("snapshot", lambda: _store(engine, key).forget())
+            await engine.workers.run("snapshot", lambda: Store(engine.snapshots).forget(keys))
         except SnapshotSkipped as reason:
             raise OncewardError(
                 f"the session is gone, but its snapshots take up space until the next deletion: {reason}"

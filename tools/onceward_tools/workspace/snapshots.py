@@ -116,10 +116,6 @@ class Snapshots:
                 for record in self._store.records(self._owner):
                     self._store.keep(home, record)
 
-    def forget(self) -> None:
-        """Free what no other owner keeps. If git fails this raises SnapshotSkipped; a later call finishes."""
-        self._store.forget(self._owner)
-
 
 def _checked(owner: str) -> str:
     if not re.fullmatch(r"[\w-][\w.-]*", owner):

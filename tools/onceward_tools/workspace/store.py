@@ -141,17 +141,20 @@ class Store:
     def records(self, owner: str = "*") -> Iterator[Record]:
         return map(_read, self.path.glob(f"owners/{owner}/kept/[0-9a-f]*"))
 
-    def forget(self, owner: str) -> None:
-        home, forgotten = self.path / "owners" / owner, self.path / "forgotten"
-        if not home.exists() and not forgotten.exists():
+    def forget(self, owners: Iterable[str]) -> None:
+        """Free what no other owner keeps. If git fails this raises SnapshotSkipped; a later call finishes."""
+        names, forgotten = set(owners), self.path / "forgotten"
+        homes = [home for home in self.path.glob("owners/*") if home.name in names]
+        if not homes and not forgotten.exists():
             return
         with FileLock(self.path / "gate.lock"):
             for lock in self.path.glob("owners/*/lock"):
                 with FileLock(lock):
                     pass  # Whoever was inside has finished, and nobody else can enter.
             forgotten.mkdir(exist_ok=True)
-            with suppress(FileNotFoundError):
-                home.rename(forgotten / secrets.token_hex(8))
+            for home in homes:
+                with suppress(FileNotFoundError):
+                    home.rename(forgotten / secrets.token_hex(8))
             self._collect()
             _remove(forgotten)
 
