@@ -30,8 +30,8 @@ def refund(ctx: ToolContext[dict], order: str, cents: Annotated[int, "In cents."
 def test_hints_and_docstring_give_the_schema_and_hide_the_context():
     made = tool(refund)
     assert made.name == "refund"
-    assert (
-        made.description == "Refund part of an order.\n\nOnly settled orders qualify.\n\nReturns: A receipt."
+    assert made.description == (
+        "Refund part of an order.\n\nOnly settled orders qualify.\n\nReturns:\n    A receipt."
     )
     assert made.schema == {
         "type": "object",
@@ -63,6 +63,38 @@ def test_common_docstring_styles_describe_parameters(docstring):
         "Add.",
         "The number.",
     )
+
+
+@pytest.mark.parametrize(
+    ("section", "rest"),
+    [
+        ("Args:\n    x: The number.", "Never call this twice."),
+        ("Args:\n    x: The number.", "Warning:\n    It costs money.\n\nExample:\n    add(1)\n\nAsk first."),
+        (":param x: The number.\n:type x: int", ":returns: The sum.\n\nNever call this twice."),
+        ("Parameters\n----------\nx : int\n    The number.", "Examples\n--------\n>>> add(1)\n2"),
+        ("Parameters\n----------\nx : int\n    The number.", "Never call this twice."),
+        ("", "Args:\n    - x: The number."),
+        ("", "Args:\n    x - The number."),
+        ("", "Parameters\n----------\nx, y : int\n    The numbers."),
+    ],
+)
+def test_the_rest_of_a_docstring_reaches_the_model_as_written(section, rest):
+    def add(x: int): ...
+
+    add.__doc__ = "\n\n".join(filter(None, ["Add.", section, rest]))
+    assert tool(add).description == f"Add.\n\n{rest}"
+    assert tool(add).schema["properties"]["x"].get("description") == ("The number." if section else None)
+
+
+def test_a_partial_hides_its_fixed_arguments_when_it_is_renamed_or_decorated():
+    def balance(user: str, year: int):
+        return user, year
+
+    renamed = functools.update_wrapper(functools.partial(balance, "me"), balance)
+    decorated = functools.cache(functools.partial(balance, user="me"))
+    for made in (tool(renamed), tool(decorated)):
+        assert list(made.schema["properties"]) == ["year"]
+        assert made.invoke(ToolContext(), made.check('{"year": 1}')) == ("me", 1)
 
 
 def test_a_tool_stays_callable_and_invoke_passes_the_context_and_defaults():

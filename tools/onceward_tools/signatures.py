@@ -18,8 +18,13 @@ from onceward_tools.context import ToolContext
 
 EMPTY: Any = inspect.Parameter.empty
 
+_HEADING = "(?:Args|Arguments|Parameters|Params|Attributes)"
+_INDENTED = r"(?:\n+[ \t].*)"
 _PARAMETER_SECTION = re.compile(
-    r"^\s*(?:[:@]param\b|(?:Args|Arguments|Parameters|Params|Attributes):?\s*$)", re.M
+    rf"^(?:{_HEADING}: *{_INDENTED}+"  # Google
+    rf"|{_HEADING}\n-+(?:\n+\w+(?: ?:.*)?{_INDENTED}+)+"  # NumPy
+    rf"|[:@](?:param|type) .*{_INDENTED}*)\n*",  # Sphinx
+    re.MULTILINE,
 )
 _CONTEXT_HINT = re.compile(r"""['"]?(?:\w+\.)*ToolContext\b""")
 
@@ -33,19 +38,20 @@ class Field(NamedTuple):
 
 
 def read_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
-    """Split a docstring into its description and the descriptions of its parameters."""
-    text = inspect.cleandoc(docstring or "").strip()
-    if not _PARAMETER_SECTION.search(text):
-        return text, {}
-    import docstring_parser
+    """Take the descriptions of parameters out of a docstring. The rest stays as it was written."""
+    notes: dict[str, str] = {}
 
-    parsed = docstring_parser.parse("\n" + text)
-    paragraphs = [(parsed.description or "").strip()]
-    for section in parsed.meta:
-        if section.description and not isinstance(section, docstring_parser.DocstringParam):
-            paragraphs.append(f"{' '.join(section.args).capitalize()}: {section.description}")
-    notes = {parameter.arg_name: parameter.description or "" for parameter in parsed.params}
-    return "\n\n".join(filter(None, paragraphs)), notes
+    def take(section: re.Match[str]) -> str:
+        import docstring_parser
+
+        # It is given no more than this, because it drops the text that it has no place for.
+        listed = docstring_parser.parse("\n" + section[0]).params
+        if not listed or not all(each.arg_name.isidentifier() for each in listed):
+            return "" if section[0].startswith((":type", "@type")) else section[0]
+        notes.update({each.arg_name: each.description for each in listed if each.description})
+        return ""
+
+    return _PARAMETER_SECTION.sub(take, inspect.cleandoc(docstring or "")).strip(), notes
 
 
 def definition(function: Callable[..., Any]) -> Any:
@@ -64,7 +70,12 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """The parameters left to fill. What a partial has fixed is not the model's to change."""
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    fixed = {}
+    inner = inspect.unwrap(function, stop=lambda each: isinstance(each, functools.partial))
+    if isinstance(inner, functools.partial):
+        fixed = inner.keywords
+        # Made anew, since after `update_wrapper` it would show the signature of the whole function.
+        function = functools.partial(inner.func, *inner.args, **fixed)
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
