@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from msgspec import Meta
 from typing_extensions import TypeAliasType
 
-from onceward_tools import MAX_ARGUMENT_DEPTH, InvalidArguments, Shape
+from onceward_tools import InvalidArguments, Shape
+from onceward_tools.strict_json import MAX_ARGUMENT_DEPTH
 
 T = TypeVar("T")
 
@@ -75,6 +76,19 @@ class Owner(pydantic.BaseModel):
     heir: "Owner | None" = None
 
 
+class Visit(pydantic.BaseModel):
+    on: datetime.date
+    colour: Colour = Colour.RED
+    hours: tuple[int, int] = (9, 17)
+    guests: int = 1
+    pet: Pet | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def tidy(cls, data):
+        return data
+
+
 @dataclasses.dataclass
 class Box(Generic[T]):
     first: T
@@ -103,6 +117,7 @@ ACCEPTED = [
     (Any, '{"a": [1]}', {"a": [1]}),
     (Colour, '"red"', Colour.RED),
     (Literal["a", 1, None], "1", 1),
+    (Literal[0.5, 1.0], "1", 1.0),
     (NewType("Id", int), "1", 1),
     (TypeAliasType("Many", list[T], type_params=(T,))[int], "[1]", [1]),
     (Path, '"a/b"', Path("a/b")),
@@ -127,6 +142,11 @@ ACCEPTED = [
     (Item | Point, '{"x": 1}', Point(1)),
     (Box[Colour], '{"first": "red", "rest": ["blue"]}', Box(Colour.RED, [Colour.BLUE])),
     (Left, '{"child": {"child": null, "right": 1}}', Left(Right(None, 1))),
+    (
+        Visit,
+        '{"on": "2024-02-29", "colour": "blue", "hours": [1, 2], "pet": {"petName": "Rex"}}',
+        Visit(on="2024-02-29", colour="blue", hours=(1, 2), pet=Pet(petName="Rex")),
+    ),
     (
         list[Owner],
         '[{"pets": [{"petName": "Rex", "born": "2020-01-02"}], "colour": "blue", "heir": {"pets": []}}]',
@@ -155,6 +175,7 @@ def test_what_fits_the_schema_is_parsed_into_the_type(hint, text, value):
         (bool, "1", "got `int`"),
         (str, "null", "got `null`"),
         (Path, "1", "Expected `str`"),
+        (decimal.Decimal, "12345678901234567.89", "Expected `str`"),
         (list[str], '"abc"', "Expected `array`"),
         (list[str], '{"a": 1}', "got `object`"),
         (Literal[1], "true", "Expected one of 1"),
@@ -177,6 +198,9 @@ def test_what_fits_the_schema_is_parsed_into_the_type(hint, text, value):
         (Item | Point, '{"x": "1"}', "; or `x`: Expected `int`"),
         (Owner, '{"pets": [{"petName": "a", "x": 1}]}', "`pets.0.x`: Extra inputs"),
         (Owner, '{"pets": [{"petName": ""}]}', "at least 1 character"),
+        (Visit, '{"on": "2024-02-29", "guests": "2"}', "`guests`: Input should be a valid integer"),
+        (Visit, '{"on": "2024-02-29", "colour": "pink"}', "'red' or 'blue'"),
+        (Visit, '{"on": 0}', "valid date"),
         (pydantic.RootModel[int], '"3"', "valid integer"),
     ],
 )
@@ -264,6 +288,11 @@ def test_classes_are_written_inline_with_their_descriptions_and_defaults():
     assert Shape(Left).schema["type"] == Shape(Owner).schema["type"] == "object"
 
 
+def test_the_schema_tells_a_time_from_other_strings():
+    kinds = [datetime.datetime, datetime.date, datetime.time, datetime.timedelta]
+    assert [Shape(kind).schema["format"] for kind in kinds] == ["date-time", "date", "time", "duration"]
+
+
 def test_classes_of_one_name_keep_their_own_schemas():
     first, second = (dataclasses.make_dataclass("Same", [(key, int)]) for key in "ab")
     assert [each["required"] for each in Shape(first | second).schema["anyOf"]] == [["a"], ["b"]]
@@ -295,7 +324,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
     max_leaves=5,
 )
-SHAPES = [Shape(hint) for hint, _, _ in ACCEPTED if hint is not decimal.Decimal]
+SHAPES = [Shape(hint) for hint, _, _ in ACCEPTED]
 VALIDATORS = [jsonschema.Draft202012Validator(shape.schema) for shape in SHAPES]
 
 

@@ -52,10 +52,12 @@ def anything(value: Any, memo: Memo) -> Any:
     return value
 
 
-def scalar(hint: Any) -> Convert:
+def scalar(hint: Any, *, text_only: bool = False) -> Convert:
     def convert(value: Any, memo: Memo) -> Any:
         if type(value) is hint:
             return value
+        if text_only:
+            _expect(str, value)  # msgspec would make a Decimal of a number, which is rounded by now
         try:
             return msgspec.convert(value, hint)
         except (msgspec.ValidationError, OverflowError) as error:
@@ -75,6 +77,7 @@ def from_text(build: Callable[[str], Any]) -> Convert:
 def choice(options: Sequence[tuple[Any, Any]]) -> Convert:
     """`options` pairs each allowed JSON value with what it stands for."""
     by_value = {(type(wire), wire): meaning for wire, meaning in options}  # with the type, as True == 1
+    by_value = {(int, wire): meaning for wire, meaning in options if type(wire) is float} | by_value
     allowed = ", ".join(msgspec.json.encode(wire).decode() for wire, _ in options)
 
     def convert(value: Any, memo: Memo) -> Any:
@@ -170,15 +173,25 @@ def union(members: Sequence[Convert], nullable: bool) -> Convert:
 
 
 def pydantic_model(model: Any) -> Convert:
-    def convert(value: Any, memo: Memo) -> Any:
+    def convert(value: Any, memo: Memo, strict: bool | None = True) -> Any:
         try:
             # From JSON text, since strict mode would want Python objects for dates and enums otherwise.
-            return model.model_validate_json(msgspec.json.encode(value), strict=True, extra="forbid")
+            return model.model_validate_json(msgspec.json.encode(value), strict=strict, extra="forbid")
         except (Exception, SystemExit) as error:
             if not type(error).__module__.startswith("pydantic_core"):
                 raise Mismatch(describe(error)) from None
             details = error.errors()  # type: ignore[union-attr]
-            found = (Mismatch(each["msg"], ".".join(map(str, each["loc"]))) for each in details)
-            raise Mismatch("; ".join(map(str, found))) from None
+        if strict and not (details := [each for each in details if not _wants_python_object(each)]):
+            return convert(value, memo, None)
+        found = (Mismatch(each["msg"], ".".join(map(str, each["loc"]))) for each in details)
+        raise Mismatch("; ".join(map(str, found)))
 
     return convert
+
+
+def _wants_python_object(error: Mapping[str, Any]) -> bool:
+    """Behind a `before` validator, strict mode forgets that it reads JSON, and asks what no JSON can give."""
+    kind = error["type"].removesuffix("_type")
+    if kind in ("date", "datetime", "time", "time_delta", "bytes"):
+        return type(error["input"]) is str
+    return kind in ("is_instance_of", "tuple", "set", "frozen_set", "dataclass_exact")

@@ -23,6 +23,8 @@ _REF = "#/$defs/"
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _TEXT_TYPES = (bytes, datetime.datetime, datetime.date, datetime.time, datetime.timedelta)
 _TEXT_MODULES = ("uuid", "decimal")  # by name, to spare importing them
+# msgspec names these formats only where a time zone is required.
+_FORMATS = {datetime.datetime: {"format": "date-time"}, datetime.time: {"format": "time"}}
 _ARRAYS: dict[Any, type] = {
     **dict.fromkeys([list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable], list),
     **dict.fromkeys([set, abc.Set, abc.MutableSet], set),
@@ -111,8 +113,11 @@ class Compiler:
     def _class(self, hint: Any, cls: Any, args: tuple[Any, ...]) -> Compiled:
         if issubclass(cls, Enum):
             return _choice(list(cls))
-        if cls in _JSON_TYPES or cls in _TEXT_TYPES or cls.__module__ in _TEXT_MODULES:
-            return Compiled(msgspec.json.schema(cls), converters.scalar(cls))
+        if cls in _JSON_TYPES:
+            return Compiled({"type": _JSON_TYPES[cls]}, converters.scalar(cls))
+        if cls in _TEXT_TYPES or cls.__module__ in _TEXT_MODULES:
+            schema = msgspec.json.schema(cls) | _FORMATS.get(cls, {})
+            return Compiled(schema, converters.scalar(cls, text_only=True))
         if issubclass(cls, PurePath):
             return Compiled({"type": "string"}, converters.from_text(cls))
         if cls in _ARRAYS:
