@@ -5,13 +5,16 @@ import decimal
 import enum
 import json
 import math
+import sqlite3
+from contextlib import closing
 from pathlib import PurePosixPath
 
 import attrs
 import pydantic
 import pytest
 
-from onceward_tools import MAX_IMAGE_BYTES, Image, Rendered, ToolError, describe, render
+from onceward_tools import Image, Rendered, ToolError, describe, render
+from onceward_tools.image import MAX_IMAGE_BYTES
 
 PNG = Image(b"\x89PNG\r\n\x1a\n...", "image/png")
 Colour = enum.StrEnum("Colour", ["red"])
@@ -70,6 +73,13 @@ class BrokenDict(dict):
 )
 def test_any_value_becomes_text(value, text):
     assert render(value) == Rendered(text, ())
+
+
+def test_database_rows_show_their_values():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        assert render(database.execute("SELECT 1 id, 'a' name").fetchall()).text == '[{"id": 1, "name": "a"}]'
+        assert render(database.execute("SELECT 1 id, 2 id").fetchone()).text == "[1, 2]"
 
 
 def test_an_int_too_long_for_decimal_is_kept_exactly():

@@ -5,18 +5,13 @@ from typing import TYPE_CHECKING
 from onceward_tools.context import ToolContext
 from onceward_tools.definition import Tool, tool
 from onceward_tools.errors import NOT_RUN, InvalidArguments, OutcomeUnknown, Stopped, ToolError
-from onceward_tools.hooks import Hook
-from onceward_tools.image import MAX_IMAGE_BYTES, Image
+from onceward_tools.image import Image
 from onceward_tools.policy import Retry
 from onceward_tools.results import Rendered, describe, render
 from onceward_tools.shape import Shape
-from onceward_tools.strict_json import MAX_ARGUMENT_DEPTH
 
 __all__ = [
-    "MAX_ARGUMENT_DEPTH",
-    "MAX_IMAGE_BYTES",
     "NOT_RUN",
-    "Hook",
     "Image",
     "InvalidArguments",
     "McpServer",

@@ -9,7 +9,7 @@ import datetime
 import json
 import math
 from collections import deque
-from collections.abc import Mapping, MappingView, Set
+from collections.abc import Mapping, MappingView, Sequence, Set
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -77,6 +77,9 @@ def _contents(value: Any) -> Any:
         return dict(zip(kind._fields, value, strict=True))
     if isinstance(value, dict | list | tuple | deque | Mapping | MappingView):
         return value
+    if isinstance(value, Sequence) and hasattr(value, "keys"):  # a database row, such as sqlite3.Row
+        columns = dict(zip(value.keys(), value, strict=True))
+        return columns if len(columns) == len(value) else list(value)
     if isinstance(value, Set):
         return sorted(value, key=_text)
     # A field kept out of the repr is often a secret.
