@@ -105,6 +105,20 @@ def test_a_reference_in_a_schema_is_never_fetched(tmp_path):
         schema.parse('{"x": 1}')
 
 
+def test_a_pattern_that_python_cannot_read_is_left_to_the_server():
+    schema = ServerSchema({"properties": {"name": {"pattern": r"^\p{L}+$"}, "code": {"pattern": "^[A-Z]$"}}})
+    assert schema.parse('{"name": "Zoë", "code": "A"}') == {"name": "Zoë", "code": "A"}
+    with pytest.raises(InvalidArguments, match="does not match"):
+        schema.parse('{"code": "a"}')
+
+
+def test_a_price_is_a_multiple_of_a_cent():
+    schema = ServerSchema({"properties": {"price": {"multipleOf": 0.01}}})
+    assert schema.parse('{"price": 19.99}') == {"price": 19.99}
+    with pytest.raises(InvalidArguments, match=r"19\.999 is not a multiple of 0\.01"):
+        schema.parse('{"price": 19.999}')
+
+
 def test_results_keep_text_images_and_structured_content(remote):
     caption, image, note = run(remote.tool("picture"))
     assert (caption, image) == ("A chart", Image(b"\x89PNG\r\n\x1a\npixels", "image/png"))

@@ -4,14 +4,16 @@ import base64
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fractions import Fraction
 from itertools import islice
 from typing import Any
 
 import mcp_types as types
-from jsonschema import SchemaError  # type: ignore[import-untyped]
+from jsonschema import SchemaError, ValidationError  # type: ignore[import-untyped]
 from jsonschema.exceptions import best_match  # type: ignore[import-untyped]
-from jsonschema.validators import validator_for  # type: ignore[import-untyped]
+from jsonschema.validators import extend, validator_for  # type: ignore[import-untyped]
 from referencing import Registry
 
 from onceward_tools.converters import Mismatch
@@ -38,9 +40,10 @@ class ServerSchema:
         self.schema = {"type": "object", "properties": {}} | schema
         try:
             validator = validator_for(self.schema)
-            validator.check_schema(self.schema)
+            validator.check_schema(self.schema, format_checker=None)
         except SchemaError as error:
             raise ValueError(f"its schema is invalid: {error.message}") from None
+        validator = extend(validator, {"pattern": _pattern, "multipleOf": _multiple_of})
         # With an empty registry, a `$ref` to a URL is never fetched.
         self._validator = validator(self.schema, registry=Registry())
 
@@ -55,6 +58,19 @@ class ServerSchema:
         if error is not None:
             raise InvalidArguments(str(Mismatch(error.message, error.json_path.removeprefix("$"))))
         return arguments
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+    # Patterns are JavaScript's. One that Python cannot read, such as \p{L}, is left to the server.
+    with suppress(re.error):
+        if isinstance(value, str) and not re.search(pattern, value):
+            yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:
+    # In decimal, as it was written: in binary, 19.99 is no multiple of 0.01.
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 def read_result(result: types.CallToolResult) -> str | list[str | Image]:
