@@ -216,7 +216,7 @@ async def test_glob_patterns(ctx, root):
 
 @pytest.mark.anyio
 async def test_searches_hide_what_git_hides(ctx, root):
-    rules = "# note\n*.log\n!keep.log\n/top\nbuild/\ndocs/**/draft\n\\#x\ngen/**\n[^a]b  \n"
+    rules = "# note\n*.log\n!keep.log\n/top\nbuild/\ndocs/**/draft\n\\#x\ngen/**\n[^a]b  \n.\n/\n"
     names = (
         "a.log keep.log top sub/top build/a sub/build docs/draft docs/a/draft #x gen/a ab bb sub/a.log sub/z"
     )
@@ -225,6 +225,41 @@ async def test_searches_hide_what_git_hides(ctx, root):
     expected = git(root, "ls-files", "--others", "--exclude-standard").decode().split()
     assert (await glob(ctx, "**")).split() == expected
     assert await glob(ctx, "build/*", include_ignored=True) == await glob(ctx, "*", "build") == "build/a"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("rule", ["work/", "work/*", "/work/**"])
+async def test_a_repository_that_ignores_the_whole_workspace_hides_nothing_in_it(ctx, root, snapshots, rule):
+    git(root.parent, "init")
+    put(root.parent, {".gitignore": f"{rule}\n!work/.gitkeep\n"})
+    first = snapshots.take(root, [])
+    put(root, {"a": ""})
+    assert await glob(ctx, "*") == "a"
+    assert [change.path for change in snapshots.take(root, [], first.tree).changes] == ["a"]
+
+
+@pytest.mark.anyio
+async def test_glob_opens_no_folder_that_its_pattern_rules_out(ctx, root, monkeypatch):
+    put(root, dict.fromkeys(["a.py", "src/b.py", "src/deep/c.py", "huge/d.py"], ""))
+    opened, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: opened.append(folder.name) or scandir(folder))
+    assert await glob(ctx, "{*.py,src/*.py}") == "a.py\nsrc/b.py"
+    assert opened == ["work", "src"]
+    assert await glob(ctx, "s*/**/c.py") == await glob(ctx, "deep/*", "src") == "src/deep/c.py"
+    assert "huge" not in opened
+
+
+@pytest.mark.anyio
+async def test_grep_says_when_it_had_no_file_to_search(ctx, root):
+    put(root, {"src/a.py": "needle"})
+    assert (await grep(ctx, "needle", "src", glob="src/*.py")).startswith("No files to search")
+
+
+@pytest.mark.anyio
+async def test_grep_does_not_start_a_frozen_application_again(ctx, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(ToolError, match=r"frozen application.*Use glob and read"):
+        await grep(ctx, "needle")
 
 
 @pytest.mark.anyio

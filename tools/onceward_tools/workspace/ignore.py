@@ -51,4 +51,4 @@ def _move(pattern: str, way: tuple[str, ...]) -> str | None:
             if not rest:
                 return ""
             pattern = "/" + rest
-    return pattern
+    return "" if way and pattern in ("/*", "/**") else pattern

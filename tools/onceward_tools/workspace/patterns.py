@@ -19,7 +19,7 @@ class Pattern:
         parts = [part for part in text.split("/") if part not in ("", ".")]
         if parts[-1:] == ["**"]:
             parts.append("*")
-        self._parts = parts if anchored else ["**", *parts]
+        self._parts = parts if anchored or not parts else ["**", *parts]
 
     def matches(self, names: Sequence[str]) -> bool:
         if not self._parts or not fnmatchcase(names[-1], self._parts[-1]):
@@ -31,6 +31,14 @@ class Pattern:
             elif not (used := {n + 1 for n in used if n < len(names) and fnmatchcase(names[n], part)}):
                 return False
         return len(names) in used
+
+    def reaches_into(self, folder: Sequence[str]) -> bool:
+        for name, part in zip(folder, self._parts, strict=False):
+            if part == "**":
+                return True
+            if not fnmatchcase(name, part):
+                return False
+        return len(folder) < len(self._parts)
 
 
 def alternatives(text: str) -> list[str]:

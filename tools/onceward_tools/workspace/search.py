@@ -62,13 +62,14 @@ async def grep(
     """
     check_at_least(0, offset=offset)
     if getattr(sys, "frozen", False):
-        raise ToolError("grep needs a Python interpreter, and this application is frozen.")
+        raise ToolError("grep cannot run in a frozen application, which has no Python. Use glob and read.")
     boundary = boundary_of(ctx)
     with _time_limit():
+        paths = await _files(boundary, path, _patterns(glob or "*", anchored="/" in glob), include_ignored)
+        if not paths:
+            return "No files to search. Check glob, which starts from path, and include_ignored."
         job = {
-            "paths": await _files(
-                boundary, path, _patterns(glob or "*", anchored="/" in glob), include_ignored
-            ),
+            "paths": paths,
             "pattern": pattern,
             "ignore_case": ignore_case,
             "count": offset + _PAGE + 1,
@@ -111,9 +112,8 @@ async def _files(boundary: Boundary, path: str, patterns: list[Pattern], include
             start.stat()  # A missing path is an error, not an empty result.
             if start.is_file():
                 return ["/".join(base)] if any(pattern.matches(base[-1:]) for pattern in patterns) else []
-            files = walk(boundary, start, include_ignored, anyio.from_thread.check_cancelled)
-            wanted = (names for names in files if any(p.matches(names[len(base) :]) for p in patterns))
-            return ["/".join(names) for names in sorted(wanted)]
+            files = walk(boundary, start, patterns, include_ignored, anyio.from_thread.check_cancelled)
+            return ["/".join(names) for names in sorted(files)]
 
     return await anyio.to_thread.run_sync(find, abandon_on_cancel=True)
 

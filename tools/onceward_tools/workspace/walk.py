@@ -29,9 +29,9 @@ class _Rule:
 
 
 def walk(
-    boundary: Boundary, start: Path, include_ignored: bool, tick: Callable[[], None]
+    boundary: Boundary, start: Path, patterns: list[Pattern], include_ignored: bool, tick: Callable[[], None]
 ) -> Iterator[tuple[str, ...]]:
-    """The names from the root to each file under `start`. `tick` may raise to end the walk."""
+    """The names from the root to each file that a pattern matches from `start`. `tick` may raise to stop."""
 
     def rules_in(names: tuple[str, ...]) -> list[_Rule]:
         file = boundary.root.joinpath(*names, ".gitignore")
@@ -48,8 +48,10 @@ def walk(
         for entry in _entries(boundary.root.joinpath(*folder)):
             tick()
             names, is_folder = (*folder, entry.name), entry.is_dir(follow_symlinks=False)
+            wanted = Pattern.reaches_into if is_folder else Pattern.matches
             if (
                 entry.name == ".git"
+                or not any(wanted(pattern, names[len(first) :]) for pattern in patterns)
                 or _ignored(names, is_folder, rules)
                 or boundary.is_protected(Path(entry))
             ):
