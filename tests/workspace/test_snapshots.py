@@ -420,3 +420,36 @@ def test_a_kill_at_any_point_is_recovered_from(tmp_path, stride):
             break
         assert status == 9
     assert point > 3
+
+
+def test_a_damaged_record_does_not_keep_others_from_being_freed(snapshots, root, store):
+    put(root, {"big": os.urandom(100_000)})
+    Snapshots(store, "two").take(root, [])
+    put(root, {"big": "small"})
+    changes = writing(snapshots, root, {"a": "1"})
+    (store / "owners" / "one" / "kept" / ("0" * 40)).write_bytes(b"torn")
+    Store(store).forget(["two"])
+    assert disk_bytes(store) < 10_000
+    assert snapshots.revert(root, [], changes).restored == ["a"]
+
+
+def test_a_diff_without_git_says_that_git_is_missing(snapshots, root, monkeypatch):
+    changes = writing(snapshots, root, {"a": "1"})
+    monkeypatch.setenv("PATH", "")
+    assert snapshots.patch(changes) == "File 'a' was created; git is not installed, or not on PATH\n"
+
+
+def test_the_names_of_new_objects_are_synced_before_the_record_that_needs_them(
+    snapshots, root, store, monkeypatch
+):
+    synced = set()
+
+    def note(folder):
+        if not any(Store(store).records()):
+            synced.add(folder)
+
+    monkeypatch.setattr("onceward_tools.workspace.store.sync_folder", note)
+    put(root, {"a": "1"})
+    snapshots.take(root, [])
+    objects = Store(store).path / "objects"
+    assert synced == {objects, *(file.parent for file in objects.rglob("*") if file.is_file())}

@@ -37,9 +37,9 @@ def is_well_formed(change: Change) -> bool:
     return plain and relative and all(side is None or _SIDE.fullmatch(side) for side in change[1:])
 
 
-def summary(change: Change) -> str:
+def summary(change: Change, why: str = "its content is not in the snapshot store") -> str:
     verb = "created" if change.before is None else "deleted" if change.after is None else "changed"
-    return f"File {change.path!r} was {verb}; its content is not in the snapshot store\n"
+    return f"File {change.path!r} was {verb}; {why}\n"
 
 
 def unified_diff(git: Git, changes: Sequence[Change]) -> str:

@@ -88,10 +88,14 @@ class Snapshots:
 
     def patch(self, changes: Sequence[Change]) -> str:
         """The unified diff of `changes`, given in the order they happened."""
+        why = "the snapshot store is missing"
         if changes and self._store.exists():
-            with suppress(SnapshotSkipped), tempfile.TemporaryDirectory(prefix="onceward-") as scratch:
-                return unified_diff(self._store.writer(Path(scratch)), changes)
-        return "".join(summary(change) for run in combine(changes).values() for change in run)
+            try:
+                with tempfile.TemporaryDirectory(prefix="onceward-") as scratch:
+                    return unified_diff(self._store.writer(Path(scratch)), changes)
+            except SnapshotSkipped as reason:
+                why = str(reason)
+        return "".join(summary(change, why) for run in combine(changes).values() for change in run)
 
     def revert(self, root: Path, protected: Sequence[Path], changes: Sequence[Change]) -> Reverted:
         """Undo `changes`, given in the order they happened. A second run finishes the first.

@@ -124,6 +124,8 @@ class Store:
             target.parent.mkdir(exist_ok=True)
             if not target.exists():
                 file.replace(target)
+        for folder in {folder for target in targets for folder in target.parents[:2]}:
+            sync_folder(folder)
         return targets
 
     def keep(self, home: Path, record: Record) -> str:
@@ -139,7 +141,10 @@ class Store:
         return _read(home / "kept" / id)
 
     def records(self, owner: str = "*") -> Iterator[Record]:
-        return map(_read, self.path.glob(f"owners/{owner}/kept/[0-9a-f]*"))
+        """Those that can be read. A damaged one leads to no object, so it keeps none."""
+        for file in self.path.glob(f"owners/{owner}/kept/[0-9a-f]*"):
+            with suppress(SnapshotSkipped):
+                yield _read(file)
 
     def forget(self, owners: Iterable[str]) -> None:
         """Free what no other owner keeps. If git fails this raises SnapshotSkipped; a later call finishes."""
@@ -168,7 +173,6 @@ class Store:
                 found = git("cat-file", "--batch-check", stdin="\n".join(kept).encode()).decode().splitlines()
                 ids = [line.split()[0] for line in found if not line.endswith("missing")]
                 wanted = self._pack(git, scratch, ids, "--revs", "--missing=allow-any")
-            sync_folder(self._objects / "pack")
         for path in [*self._objects.glob("??"), *sorted(self._objects.glob("pack/*"))]:
             if path not in wanted:
                 _remove(path)
