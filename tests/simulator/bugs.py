@@ -268,3 +268,25 @@ def a_receipt_before_the_sync(patch):
 @caught_by("spend", script="A run; sleep")
 def sleep_charged_as_work(patch):
     patch.setattr(Host, "suspension_seconds", float("inf"))
+
+
+def refuse_the_first_reply(patch):
+    append, refused = writer.Writer.append, []
+
+    def once(self, appends):
+        if refused or not isinstance(appends[0].events[0], e.ModelReplied):
+            return append(self, appends)
+        refused.append(writer.Refused("duplicate"))
+        return refused
+
+    patch.setattr(writer.Writer, "append", once)
+
+
+@caught_by("no-surprise", script="A send")
+def a_refusal_with_no_caller_to_hear_it(patch):
+    refuse_the_first_reply(patch)
+
+
+@caught_by("no-surprise", script="A busy before commit; A send; A run")
+def a_refusal_that_follows_a_fault(patch):
+    refuse_the_first_reply(patch)

@@ -103,7 +103,18 @@ def test_an_undo_that_crashes_is_finished_once():
 
 @pytest.mark.parametrize(
     "line",
-    ["A dance", "A", "set colour red", "A explode before commit", "A crash before lunch", "replies tango"],
+    [
+        *(
+            "A dance",
+            "A",
+            "set colour red",
+            "A explode before commit",
+            "A crash before lunch",
+            "replies tango",
+        ),
+        *("set lock On", "set budget step:2", "set concurrent 0", "wait -1", "A stop now"),
+        *("A:other crash", "A:other crash before commit"),
+    ],
 )
 def test_a_line_that_means_nothing_is_refused(line):
     with pytest.raises(ValueError, match="cannot read the line"):
@@ -124,3 +135,9 @@ def test_the_command_shows_a_violation_with_its_script(tmp_path, monkeypatch):
     result = CliRunner().invoke(main, ["--script", str(script)])
     assert result.exit_code == 1
     assert "at-most-once: pay of step 1 ran twice\n    replies pay\n    A run" in result.output
+
+
+def test_the_command_names_a_line_that_it_cannot_read(tmp_path):
+    (script := tmp_path / "script").write_text("A dance")
+    result = CliRunner().invoke(main, ["--script", str(script)])
+    assert (result.exit_code, "cannot read the line 'A dance'" in result.output) == (2, True)

@@ -9,13 +9,22 @@ from pathlib import Path
 from typing import Protocol
 
 from onceward_eventlog import database
-from onceward_eventlog.errors import CommitUnknown, DatabaseBusy
+from onceward_eventlog.errors import CommitUnknown, DatabaseBusy, LogError
 from onceward_eventlog.reader import Reader
 from onceward_eventlog.writer import Append, Refused, Stored, Writer
 
 _SYNCHRONOUS_FULL = 2
 _IN_MEMORY = "/dev/shm"  # where there is such a folder, a sync costs nothing
 Commit = list[tuple[Append, Stored | Refused]]
+
+
+class Dead(LogError):
+    """A process that has crashed reached for the disk."""
+
+
+def is_simulated(error: BaseException | None) -> bool:
+    """Whether it comes from a fault of ours. Any other `LogError` is the product's own."""
+    return isinstance(error, Dead) or (isinstance(error, LogError) and "(simulated)" in str(error))
 
 
 @cache

@@ -8,7 +8,9 @@ import re
 from collections.abc import Sequence
 
 from onceward.models.protocol import Message, Request
+from onceward.testing.disk import Disk
 from onceward.testing.story import NEVER_RAN, CallStory, Story
+from onceward.testing.verify import verify
 from onceward_eventlog import codec
 from onceward_eventlog import events as e
 from onceward_eventlog.reader import Reader
@@ -98,6 +100,13 @@ class Ledger:
             told: Sequence[e.Event] = story.events if story and not story.deleted else ()
             same = rows == [(event.type, codec.encode(event)) for event in told]
             self.require(same, "nothing-lost", f"{len(told)} events were committed; the log has {len(rows)}")
+
+    def conclude(self, disk: Disk) -> None:
+        """The last checks of a run. Raise its first violation."""
+        self.compare(disk.reader)
+        for problem in verify(disk.path).problems:
+            self.require(False, "verify", problem)
+        self.check()
 
 
 def _malformed(messages: Sequence[Message]) -> str | None:

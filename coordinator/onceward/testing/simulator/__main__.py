@@ -28,7 +28,10 @@ def main(schedules: int, seed: int, jobs: int, script: Path | None) -> None:
     pool = ProcessPoolExecutor(jobs, initializer=gc.set_threshold, initargs=(20_000,))  # a tenth faster
     try:
         if script:
-            play(script.read_text(encoding="utf-8"), reached)
+            try:
+                play(script.read_text(encoding="utf-8"), reached)
+            except ValueError as error:
+                raise click.BadParameter(str(error), param_hint="--script") from error
         for batch in () if script else pool.map(explore, counts, seeds):
             reached += batch
             click.echo(f"{reached['schedules']:,} of {schedules:,}", err=True)

@@ -10,11 +10,11 @@ from onceward.core.fold import fold
 from onceward.core.state import State
 from onceward.models.protocol import Request
 from onceward.runtime.errors import AgentRequired, CoordinatorClosed, NotFound, OwnershipLost, SessionBusy
-from onceward.testing.disk import Commit
+from onceward.testing.disk import Commit, is_simulated
 from onceward.testing.simulator.cast import ANSWER, RETRY
 from onceward.testing.story import CallStory, Story
 from onceward_eventlog import events as e
-from onceward_eventlog.errors import LogError, SessionExists
+from onceward_eventlog.errors import SessionExists
 from onceward_eventlog.writer import Append, Stored
 from onceward_tools import Tool, ToolContext
 
@@ -210,7 +210,7 @@ class Audit:
         if error is None or process.dead or isinstance(error, _REFUSALS):
             return
         closed = isinstance(error, CoordinatorClosed) and process.closing.is_set()
-        expected = closed or (isinstance(error, LogError) and process.faulted)
+        expected = closed or (is_simulated(error) and process.faulted)
         self._require(expected, "no-surprise", f"`{move}` raised {error!r}")
 
     # State

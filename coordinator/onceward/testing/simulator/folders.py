@@ -1,6 +1,5 @@
 """Workspaces and their snapshots, in memory. A file is a name, and each session has its own folder."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,16 +8,9 @@ from onceward_tools.workspace.snapshots import Change, Reverted, Snapshot
 _CONTENT = "100644 0"
 
 
-class Folders(defaultdict[str, set[str]]):
-    """By session key."""
-
-    def __init__(self) -> None:
-        super().__init__(set)
-
-
 class MemorySnapshots:
-    def __init__(self, folders: Folders, key: str) -> None:
-        self._files = folders[key]
+    def __init__(self, files: set[str]) -> None:
+        self._files = files
 
     def take(self, root: Path, protected: Sequence[Path], since: str | None = None) -> Snapshot:
         new = [] if since is None else sorted(self._files.difference(since.split()))

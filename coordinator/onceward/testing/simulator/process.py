@@ -11,13 +11,12 @@ from onceward.core.state import State
 from onceward.runtime.coordinator import Coordinator
 from onceward.runtime.host import Host
 from onceward.runtime.session import Session
-from onceward.testing.disk import Commit, FaultyWriter
+from onceward.testing.disk import Commit, Dead, FaultyWriter
 from onceward.testing.simulator.cast import Blocking, agent_for
 from onceward.testing.simulator.folders import MemorySnapshots
 from onceward.testing.simulator.loop import Loop
 from onceward.testing.story import Story
 from onceward_eventlog.codec import EVENT_TYPES
-from onceward_eventlog.errors import LogError
 from onceward_eventlog.writer import Append, Writer
 
 if TYPE_CHECKING:
@@ -134,7 +133,7 @@ class Process(Host):
 
     def _require_alive(self) -> None:
         if self.dead:
-            raise LogError("the process is dead")
+            raise Dead
 
     async def halt_here(self) -> None:
         """Give way, if the process has just been paused or killed."""
@@ -159,7 +158,7 @@ class Process(Host):
         return self
 
     def snapshots(self, store: Path, key: str) -> Any:
-        return MemorySnapshots(self.world.folders, key)
+        return MemorySnapshots(self.world.folders[key])
 
     def checkpoint_due(self, state: State, checkpoint_seq: int) -> bool:
         return state.seq - checkpoint_seq >= self.world.setup.checkpoints

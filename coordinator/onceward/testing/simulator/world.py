@@ -1,8 +1,10 @@
 """One machine: a disk, a clock, and the processes on it. It plays a script, heals, and checks."""
 
+import inspect
 import logging
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,21 +13,22 @@ from random import Random
 from attrs import define
 
 from onceward.runtime.handles import StepHandle
-from onceward.testing.disk import Commit, Disk
+from onceward.testing.disk import Commit, Disk, is_simulated
 from onceward.testing.ledger import Ledger
 from onceward.testing.simulator.audit import Audit
 from onceward.testing.simulator.cast import is_reply
-from onceward.testing.simulator.folders import Folders
 from onceward.testing.simulator.moves import Caller
 from onceward.testing.simulator.process import Process, Trap
 from onceward.testing.story import CallStory
-from onceward.testing.verify import verify
-from onceward_eventlog.errors import LogError
 
 _MAX_CALLBACKS = 200_000
 _HEALING_SECONDS = 120
 _HEALING_ROUNDS = 10
 _SLEEP_SECONDS = 3600
+_SETTING = re.compile(
+    r"lock (on|off)|disk (fast|slow)|output (text|int)|(order|window) \d+|(concurrent|checkpoints) [1-9]\d*"
+    r"|budget (none|(steps|(session_)?tokens|(hard_|session_)?seconds):[1-9]\d*)"
+)
 
 
 @define
@@ -43,7 +46,8 @@ class Setup:
 class World:
     def __init__(self, reached: Counter[str]) -> None:
         self.reached = reached
-        self.disk, self.ledger, self.setup, self.folders = Disk(), Ledger(), Setup(), Folders()
+        self.disk, self.ledger, self.setup = Disk(), Ledger(), Setup()
+        self.folders: defaultdict[str, set[str]] = defaultdict(set)  # workspaces, by session key
         self.audit = Audit(self)
         self.now = self.slept = 0.0
         self.order, self.ids = Random(0), Random(0)
@@ -63,12 +67,12 @@ class World:
     def perform(self, line: str) -> None:
         """One line of a script. Unless it ends in `&`, all that can happen at this instant then does."""
         match line.removesuffix("&").split():
-            case ["set", name, value] if hasattr(self.setup, name):
+            case ["set", name, value] if _SETTING.fullmatch(f"{name} {value}"):
                 setattr(self.setup, name, type(getattr(self.setup, name))(value))
                 self.order.seed(self.setup.order)
             case ["replies", *replies] if all(map(is_reply, replies)):
                 self.replies += replies
-            case ["wait", seconds]:
+            case ["wait", seconds] if seconds.replace(".", "", 1).isdecimal():
                 self._run(float(seconds))
             case ["sleep"]:
                 self.reached["fault clock jump"] += 1
@@ -82,11 +86,11 @@ class World:
             case ["wake"]:
                 for process in self.processes.values():
                     process.paused = False
-            case [name, fault, when, point] if Trap(fault, when, point).can_spring():
+            case [name, fault, when, point] if ":" not in name and Trap(fault, when, point).can_spring():
                 self._process(name).traps.append(Trap(fault, when, point))
-            case [name, "crash" | "pause" | "close" as fault]:
+            case [name, "crash" | "pause" | "close" as fault] if ":" not in name:
                 self._strike(name, fault)
-            case [name, verb, *words] if verb[0] != "_" and hasattr(Caller, verb):
+            case [name, verb, *words] if _is_move(verb, words):
                 name, _, session = name.partition(":")
                 self.reached[f"move {verb}"] += 1
                 self._ask(self._process(name), session or "main", verb, *words)
@@ -205,10 +209,12 @@ class World:
         self.audit.check_results_are_recorded()
         for process in self.processes.values():
             self.audit.check_cache(process)
-        self.ledger.compare(self.disk.reader)
-        for problem in verify(self.disk.path).problems:
-            self.ledger.require(False, "verify", problem)
-        self.ledger.check()
+        self.ledger.conclude(self.disk)
+
+
+def _is_move(verb: str, words: list[str]) -> bool:
+    move = None if verb.startswith("_") else vars(Caller).get(verb)
+    return move is not None and len(words) < len(inspect.signature(move).parameters)
 
 
 class _Surprises(logging.Handler):
@@ -221,7 +227,7 @@ class _Surprises(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and "a commit failed" in record.getMessage():
             error = record.exc_info[1]
-            expected = isinstance(error, LogError) or "shutting down" in str(error)
+            expected = is_simulated(error) or "shutting down" in str(error)
             self._ledger.require(expected, "no-surprise", f"a decision raised {error!r}")
 
 
