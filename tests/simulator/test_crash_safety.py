@@ -7,11 +7,13 @@ import threading
 
 import anyio
 import pytest
+from attrs import evolve
 
 from onceward import NOT_RUN, Agent, ToolContext, command, tool
+from onceward.core import calls
 from onceward.models import Reply, ToolCall
 from onceward.testing import Scenario, ScriptedModel, check_crash_safety
-from tests.simulator.bugs import BUGS
+from tests.simulator.bugs import BUGS, rewrite
 
 
 def asks(*steps):
@@ -92,6 +94,40 @@ def test_a_gated_tool_is_approved_by_default():
     seen = set()
     check_crash_safety(paying(approval=True, idempotent=True, keyed=True, seen=seen), schedules=10)
     assert seen == {("completed", 1, 0)}
+
+
+def test_an_approval_predicate_may_change_its_mind_once_a_call_is_admitted():
+    def scenario():
+        payments = []
+
+        @tool(approval=lambda: bool(payments))
+        async def pay() -> None:
+            payments.append(500)
+
+        return Scenario(agent=Agent(model=asks("pay pay"), tools=[pay]), prompt="Pay")
+
+    check_crash_safety(scenario, schedules=5)
+
+
+@pytest.mark.parametrize("approval", [True, lambda: True])
+@pytest.mark.parametrize(
+    ("function", "ignored"),
+    [(calls.passes_gate, "rule.gated"), (Agent.rule, "tool.needs_approval(arguments)")],
+)
+def test_a_gate_that_is_ignored_is_caught(monkeypatch, approval, function, ignored):
+    rewrite(monkeypatch, function, ignored, "False")
+    with pytest.raises(AssertionError, match="pay of step 1 ran without its approval"):
+        check_crash_safety(paying(approval=approval))
+
+
+def test_a_check_that_fails_through_pytest_names_its_faults_too():
+    def check(result):
+        if result.unknown:
+            pytest.fail("in doubt")  # not an Exception
+
+    with pytest.raises(pytest.fail.Exception) as caught:
+        check_crash_safety(lambda: evolve(paying()(), check=check))
+    assert "Faults:\n  crash after the commit of Model.Replied" in caught.exconly()
 
 
 @pytest.mark.parametrize(("answer", "status"), [(False, "declined"), ("Too much.", "completed")])

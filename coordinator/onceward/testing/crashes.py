@@ -20,10 +20,9 @@ from onceward.runtime.coordinator import Coordinator
 from onceward.runtime.host import Host
 from onceward.runtime.session import Session
 from onceward.runtime.views import Approval, TurnResult
-from onceward.testing.disk import Commit, Disk, FaultyWriter
+from onceward.testing.disk import Commit, Dead, Disk, FaultyWriter, is_simulated
 from onceward.testing.ledger import Ledger
 from onceward.testing.story import CallStory
-from onceward.testing.verify import verify
 from onceward_eventlog.errors import LogError
 from onceward_eventlog.writer import Append, Stored, Writer
 from onceward_tools import Stopped, Tool, ToolContext
@@ -110,9 +109,12 @@ def _attempt(scenario: Scenario, faults: Sequence[_Fault], backend: str, timeout
             result = anyio.run(trial.run, timeout, backend=backend)
             if not inspect.iscoroutinefunction(scenario.check):
                 _passed(scenario.check(result))
-        except Exception as error:
-            story = "".join(f"\n  {line}" for line in trial.struck) or " none"
-            raise AssertionError(f"{type(error).__name__}: {error}\nFaults:{story}") from error
+        except BaseException as error:
+            story = "Faults:" + ("".join(f"\n  {line}" for line in trial.struck) or " none")
+            if isinstance(error, Exception):
+                raise AssertionError(f"{type(error).__name__}: {error}\n{story}") from error
+            error.add_note(story)  # pytest's own failures come this way
+            raise
     return trial
 
 
@@ -141,10 +143,7 @@ class _Trial:
                 self.ledger.check()
         if result is None:
             raise AssertionError(f"liveness: the turn neither ended nor waited within {timeout:g} s")
-        self.ledger.compare(self.disk.reader)
-        for problem in verify(self.disk.path).problems:
-            self.ledger.require(False, "verify", problem)
-        self.ledger.check()
+        self.ledger.conclude(self.disk)
         if inspect.iscoroutinefunction(self.scenario.check):
             _passed(await self.scenario.check(result))
         return result
@@ -198,14 +197,14 @@ class _Life(Host):
                 try:
                     result = await self._drive(session)
                 except LogError as error:
-                    if not (self._dead or "simulated" in str(error)):
+                    if not (self._dead or is_simulated(error)):
                         raise
         self._dead = True
         # A thread cannot be killed. Letting it finish is the same as a crash that came a little later.
         while self._threads:
             await anyio.to_thread.run_sync(self._wait_for_threads)
         if self._torn:
-            trial.disk.cut_power(kept=len(trial.struck) % 2 / 2 + 0.5)
+            trial.disk.cut_power(kept=1 if len(trial.struck) % 2 else 0.5)  # the commit lands, or tears
             if trial.disk.holds(self._torn):
                 trial.record(self._torn)
         return result
@@ -239,7 +238,7 @@ class _Life(Host):
             self._fault = self._trial.next_fault(appends)
             self._dead = self._fault == "before"
         if self._dead:
-            raise LogError("the process is dead")
+            raise Dead
         return self._fault
 
     def after_commit(self, commit: Commit, *, torn: bool) -> None:
@@ -249,17 +248,27 @@ class _Life(Host):
             self._trial.record(commit)
         if torn or self._fault == "after":
             self._dead = True
-            raise LogError("the process is dead")
+            raise Dead
 
     # Tools and commands
 
     def _watched_tool(self, tool: Tool[Any, Any]) -> Tool[Any, Any]:
+        # A predicate may read the world, so what binds a call is the answer given before its admission.
+        ungated: list[Mapping[str, Any]] = []
+
+        def needs_approval(arguments: Mapping[str, Any]) -> bool:
+            if not (gated := tool.needs_approval(arguments)):
+                ungated.append(arguments)
+            return gated
+
         def invoke(ctx: ToolContext[Any], arguments: Mapping[str, Any]) -> Any:
-            with self._dispatch(ctx, tool.idempotent, tool.needs_approval(arguments)) as call:
+            gated = not any(it is arguments for it in ungated)
+            with self._dispatch(ctx, tool.idempotent, gated) as call:
                 call.reconciles = tool.reconcile is not None
                 return tool.invoke(ctx, arguments)
 
         watched = copy.copy(tool)
+        watched.needs_approval = needs_approval  # type: ignore[method-assign]
         watched.invoke = invoke  # type: ignore[method-assign]
         return watched
 
