@@ -7,7 +7,7 @@ from onceward.testing.conformance import CASES, DRIVERS, Driver, check_conforman
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_conforms(driver, case):
-    check_conformance(DRIVERS[driver], case, seconds=20)
+    check_conformance(DRIVERS[driver], case, timeout=20)
 
 
 def test_a_driver_that_skips_its_calls_fails():
@@ -21,5 +21,5 @@ def test_a_driver_that_skips_its_calls_fails():
 
 
 def test_a_driver_that_hangs_fails():
-    with pytest.raises(AssertionError, match="TimeoutError"):
-        check_conformance(Driver(lambda session: anyio.sleep_forever()), seconds=0.05)
+    with pytest.raises(AssertionError, match=r"turns_build_on_each_other.*did not finish within 0\.05 s"):
+        check_conformance(Driver(lambda session: anyio.sleep_forever()), timeout=0.05)

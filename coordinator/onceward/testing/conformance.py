@@ -22,8 +22,8 @@ from onceward_tools import Retry, ToolContext, tool
 __all__ = ["CASES", "DRIVERS", "Driver", "check_conformance"]
 
 
-def check_conformance(driver: Driver, case: str | None = None, *, seconds: float = 60) -> None:
-    """Run one of `CASES`, or all. A failure, or a case that outlasts `seconds`, is an AssertionError."""
+def check_conformance(driver: Driver, case: str | None = None, *, timeout: float = 60) -> None:
+    """Run one of `CASES`, or all. A failure, or a case over `timeout` seconds, is an AssertionError."""
     if not isinstance(driver, Driver):
         raise TypeError(f"driver must be a Driver, such as Driver(drive), not {driver!r}")
     if case is not None and case not in CASES:
@@ -32,7 +32,7 @@ def check_conformance(driver: Driver, case: str | None = None, *, seconds: float
         with tempfile.TemporaryDirectory() as folder:
             rig = _Rig(driver, Path(folder) / "conformance.db")
             try:
-                anyio.run(_within, seconds, CASES[name], rig, backend=driver.backend)
+                anyio.run(_within, timeout, CASES[name], rig, backend=driver.backend)
                 _expect("the log's problems", verify(rig.path).problems, [])
             except Exception as error:
                 cause: BaseException = error
@@ -42,8 +42,10 @@ def check_conformance(driver: Driver, case: str | None = None, *, seconds: float
 
 
 async def _within(seconds: float, case: Callable[["_Rig"], Awaitable[None]], rig: "_Rig") -> None:
-    with anyio.fail_after(seconds):
+    with anyio.move_on_after(seconds) as scope:
         await case(rig)
+    if scope.cancelled_caught:
+        raise TimeoutError(f"the case did not finish within {seconds:g} s")
 
 
 def _expect(what: str, found: object, expected: object) -> None:
