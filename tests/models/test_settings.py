@@ -1,5 +1,6 @@
 """Keys, URLs, options and names."""
 
+import importlib
 import logging
 import subprocess
 import sys
@@ -40,11 +41,13 @@ def test_importing_and_constructing_load_no_sdk():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-async def test_a_missing_sdk_gives_the_command_that_installs_it(model, package, monkeypatch):
-    monkeypatch.setitem(sys.modules, package, None)
+@pytest.mark.parametrize("too_old", [False, True])
+async def test_a_missing_sdk_gives_the_command_that_installs_it(model, package, monkeypatch, too_old):
+    importlib.import_module(package)
+    monkeypatch.setitem(sys.modules, "httpx2" if too_old else package, None)  # old ones come without it
     error = await failure(model)
     assert error.kind == "fatal"
-    assert str(error).endswith(f": pip install {package}")
+    assert str(error).endswith(f": pip install --upgrade {package}")
 
 
 @pytest.mark.parametrize(
@@ -110,6 +113,16 @@ async def test_a_secret_is_sent_but_never_shown_even_if_the_server_echoes_it(
     for text in (*shown, caplog.text):
         assert secret[:6] not in text
         assert basic not in text
+
+
+async def test_headers_that_the_sdk_takes_from_the_environment_are_blanked_too(
+    server, model, package, monkeypatch
+):
+    monkeypatch.setenv(f"{package.upper()}_CUSTOM_HEADERS", "X-Gate: hunter2\nAuthorization: Bearer hunter3")
+    server.play(
+        lambda request: Refusal(401, "", f"{request.headers['x-gate']} {request.headers['authorization']}")
+    )
+    assert str(await failure(model)).endswith("HTTP 401: [redacted] [redacted] [redacted]")
 
 
 @pytest.mark.parametrize("key", ["sk-top\nsecret", "sk-top\u2026secret"])

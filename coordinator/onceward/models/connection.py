@@ -62,7 +62,8 @@ class Connection:
             sdk = self._provider.load()
             import httpx2
         except ImportError as error:
-            raise unusable(f"cannot import the {package} package ({error}): pip install {package}") from None
+            problem = f"the {package} package is missing or too old ({error})"
+            raise unusable(f"{problem}: pip install --upgrade {package}") from None
         try:
             client = getattr(sdk, self._provider.client_class)(
                 base_url=self.endpoint.url,

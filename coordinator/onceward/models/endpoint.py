@@ -69,7 +69,9 @@ class Endpoint:
         if user or password:  # moved out of the URL, which the HTTP library logs
             self.headers["authorization"] = "Basic " + b64encode(f"{user}:{password}".encode()).decode()
 
-        words = [word for value in self.headers.values() for word in value.split()]
+        # The SDK itself adds these headers, a `Name: value` a line.
+        added = re.findall(":(.*)", os.environ.get(f"{provider.package.upper()}_CUSTOM_HEADERS", ""))
+        words = [word for value in (*self.headers.values(), *added) for word in value.split()]
         secrets = {self.key, password or user, *self.query.values(), *words}
         secrets |= {quote(secret, safe="") for secret in secrets}
         self._secrets = sorted((s for s in secrets if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
