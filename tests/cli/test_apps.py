@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -14,6 +15,16 @@ def test_an_app_imports_its_siblings(onceward, folder):
 
 def test_an_app_can_be_a_module(onceward):
     assert onceward("run", "app:agent", "hi").out == "heard hi\n"
+
+
+def test_an_app_that_changes_folder_does_not_move_the_database(onceward, folder):
+    (folder / "elsewhere").mkdir()
+    (folder / "moving.py").write_text("import os\nfrom app import agent\nos.chdir('elsewhere')\n")
+    for words in (["run", "moving.py", "hi"], ["resume", "moving.py"], ["replay", "moving.py"]):
+        assert onceward(*words).code == 0
+        os.chdir(folder)
+    assert onceward("doctor", "moving.py", "--json").json["sessions"] == 1
+    assert os.listdir(folder / "elsewhere") == []
 
 
 @pytest.mark.parametrize(
@@ -55,6 +66,10 @@ def test_a_bad_start_is_one_line_and_makes_no_database(onceward, folder, argumen
     (folder / "broken.py").write_text("x = 1\n1 / 0\n")
     onceward("run", *arguments).refused(2, *words)
     assert not (folder / "onceward.db").exists()
+
+
+def test_a_database_must_be_a_file(onceward):
+    onceward("run", "app.py", "hi", "--db", ":memory:").refused(1, "is no file")
 
 
 def test_debugging_shows_the_traceback(onceward, folder, monkeypatch):

@@ -34,6 +34,7 @@ def test_a_misspelt_session_or_call_is_an_error(onceward):
     for words in ("log", "show", "stop", "search hi", "resume app.py"):
         onceward(*words.split(), "-s", "typo").refused(1, "no session 'typo'", "onceward sessions")
     onceward("approve", "typo").refused(1, "no call 'typo'")
+    onceward("show", "s").refused(1, "no call 's'", "--session")
 
 
 def test_markup_and_escapes_stay_text(onceward):

@@ -71,6 +71,12 @@ def test_the_printed_commands_finish_a_waiting_turn(onceward, effects):
     assert effects() == ["ann"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="reads POSIX quoting")
+def test_instructions_of_several_lines_stay_readable_in_a_printed_command(onceward):
+    done = onceward("run", "app.py", PAY, "--instructions", "Be brief.\nDon't guess.")
+    assert r"--instructions $'Be brief.\x0aDon\x27t guess.' " in done.err
+
+
 def waiting_call(onceward, session):
     return onceward("run", "app.py", PAY, "-s", session, "--json").json["approvals"][0]["call_id"]
 

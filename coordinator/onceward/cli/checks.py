@@ -43,7 +43,7 @@ async def replay(cli: Invocation, app: App) -> Exit:
     async with app.load_with_budget(cli) as (agent, _):
         async with cli.open() as coordinator:
             session = await cli.session(coordinator)
-        found = replay(cli.db, session.name, agent)
+        found = replay(cli.path, session.name, agent)
     return _verdict(cli, found)
 
 

@@ -116,7 +116,7 @@ def _read_budget(findings: Findings, own: Budget) -> None:
 
 
 async def _examine(cli: Invocation, findings: Findings) -> None:
-    findings.database_exists = Path(cli.db).expanduser().exists()
+    findings.database_exists = Path(cli.path).exists()
     if not findings.database_exists:
         return
     async with cli.open() as coordinator:
@@ -136,8 +136,8 @@ async def _examine(cli: Invocation, findings: Findings) -> None:
 
 def _print(cli: Invocation, findings: Findings) -> None:
     out, facts = cli.out, findings.sqlite
-    rows = [(it.name, _shown(it.value), (it.source, "dim")) for it in findings.settings]
-    out.table(("SETTING", "VALUE", "SOURCE"), rows)
+    rows = [(it.name, (it.source, "dim"), _shown(it.value)) for it in findings.settings]
+    out.table(("SETTING", "SOURCE", "VALUE"), rows)
     out.line()
     out.line((f"SQLite {facts['version']}", "bold"))
     if "journal_mode" in facts:

@@ -32,6 +32,8 @@ _ASKERS = """SELECT DISTINCT session FROM events
 class Invocation:
     def __init__(self, db: str, session: str | None, as_json: bool) -> None:
         self.db, self.named, self.as_json = db, session, as_json
+        # Fixed now, as an app may change the working folder. The two that name no file are refused later.
+        self.path = db if db in ("", ":memory:") else str(Path(db).expanduser().absolute())
         if session is not None:
             checked_text(session, "a session's name", MAX_NAME_CHARS)
         self.out, self.err = Stream(sys.stdout), Stream(sys.stderr)
@@ -39,17 +41,17 @@ class Invocation:
         self.interactive = not as_json and self.err.is_terminal and bool(sys.stdin and sys.stdin.isatty())
 
     def existing_db(self) -> str:
-        if not Path(self.db).expanduser().exists():
+        if not Path(self.path).exists():
             raise Refusal(
                 f"there is no database {self.db}; name one with --db, or start one with `onceward run`"
             )
-        return self.db
+        return self.path
 
     @asynccontextmanager
     async def open(
         self, agent: Agent | None = None, deps: object = None, *, create: bool = False
     ) -> AsyncIterator[Coordinator]:
-        path = self.db if create else self.existing_db()
+        path = self.path if create else self.existing_db()
         with ExitStack() as until_closed:
             async with Coordinator(path, agent, deps=deps, create=create) as coordinator:
                 try:
@@ -78,7 +80,8 @@ class Invocation:
         with closing(Reader(coordinator.path)) as reader:
             names = [name for (name,) in reader.query(_ASKERS, inert(call_id))]
         if not names:
-            raise Refusal(f"{self.db} has no call {call_id!r}; `{self.suggest('show')}` gives calls' ids")
+            fix = f"`{self.suggest('show')}` gives calls' ids, and a session's name goes after --session"
+            raise Refusal(f"{self.db} has no call {call_id!r}; {fix}")
         return coordinator.session(the_one(names, f"hold the call {call_id}"))
 
     def answer(self, value: object, *words: Part) -> None:
@@ -121,7 +124,13 @@ def _quote(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     # What cannot be shown as it is must be spelt so that the shell reads it back.
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+    return "$'" + "".join(map(_escape, word)) + "'"
+
+
+def _escape(char: str) -> str:
+    if char.isprintable() and char not in "'\\":
+        return char
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
 
 
 def command(
