@@ -28,6 +28,8 @@ def test_a_killed_run_resumes_with_no_session_named(onceward, hanging, effects):
     assert call in onceward("doctor").out
     assert onceward("resolve", call, "ok", "--result", "it did").code == 0
     onceward("resolve", call, "cancelled").refused(1, "as ok already")
+    onceward("resolve", call, "ok", "--result", "a correction").refused(1, "another result")
+    assert onceward("resolve", call, "ok", "--result", "it did").code == onceward("resolve", call).code == 0
     assert onceward("show", call).out == "it did\n"
     assert onceward("doctor", "--json").json["attention"] == []
 
@@ -85,7 +87,18 @@ def test_follow_prints_what_another_process_stores(onceward, spawn):
     child.stdout.close()
     onceward("send", "three")
     assert child.stderr.read() == ""
-    assert child.wait() != 0
+    assert child.wait() == 1
+
+
+@posix
+def test_a_run_whose_reader_has_gone_exits_as_any_other_command(onceward, spawn):
+    for prompt in ("one", "two", "three"):  # so that an answer is due while a turn runs
+        onceward("send", prompt, "-s", "s")
+    reading, writing = os.pipe()
+    os.close(reading)
+    child = spawn("resume", "app.py", stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (child.stderr.read(), child.wait()) == ("", 1)
 
 
 def test_the_demo_pays_once_and_leaves_nothing(onceward, folder, monkeypatch):
@@ -127,7 +140,9 @@ class Terminal:
 
     def until(self, text):
         while text.encode() not in self._unread:
-            self._unread += os.read(self._ours, 4096)
+            more = os.read(self._ours, 4096)
+            assert more, self._unread  # at the end, macOS reads nothing where Linux raises
+            self._unread += more
         shown, _, self._unread = self._unread.partition(text.encode())
         return shown.decode()
 
@@ -167,3 +182,14 @@ def test_chat_outlives_a_stop_and_a_decline(spawn, effects):
     terminal.answer("> ", "\x04")
     terminal.until("To go on")
     assert (terminal.child.wait(), effects()) == (0, [])
+
+
+@posix
+def test_tables_keep_names_whole_at_eighty_columns(onceward, spawn, monkeypatch):
+    name = "customer-7f3c2a10-5b1e-4c7d-9a11-0123456789ab"
+    onceward("send", "hello", "-s", name)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("ONCEWARD_BUDGET_TOKENS", "5")
+    shown = Terminal(spawn, "sessions").until("hello")
+    assert name in shown and "ready" in shown
+    assert "ONCEWARD_BUDGET_TOKENS" in Terminal(spawn, "doctor", "app.py").until("SQLite")

@@ -12,6 +12,7 @@ from onceward.cli.exits import Exit, Refusal
 from onceward.cli.invocation import Invocation, command, having, the_one
 from onceward.cli.terminal import status
 from onceward.cli.turns import id_option, image_option, read_input
+from onceward.runtime.content import clean
 
 _OF_THE_CALL = "By default, the one that holds the call."
 _resume_option = click.option(
@@ -126,6 +127,8 @@ async def resolve(
         stands = await session.resolve(call_id, outcome, result)
     if stands.outcome != outcome:
         raise Refusal(f"call {call_id} was resolved as {stands.outcome} already, and that stands")
+    if result is not None and stands.text != clean(result):
+        raise Refusal(f"call {call_id} was resolved with another result already, and that stands")
     cli.answer(stands, f"Resolved {call_id} as ", status(outcome), ".")
 
 

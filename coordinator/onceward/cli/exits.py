@@ -13,7 +13,6 @@ class Exit(IntEnum):
     OVER_BUDGET = 6
     CHECK_FAILED = 7
     INTERRUPTED = 130
-    BROKEN_PIPE = 141
     TERMINATED = 143
 
 

@@ -75,7 +75,7 @@ def _explain(error: BaseException) -> tuple[str, Exit]:
         case click.Abort():
             return "", Exit.INTERRUPTED
         case BrokenPipeError():
-            return "", Exit.BROKEN_PIPE
+            return "", Exit.ERROR  # as click does with one that is not in a group
         case click.NoSuchOption(option_name="--db" | "--session" | "-s" | "--json" as name) if (
             error.ctx and error.ctx.parent is None
         ):

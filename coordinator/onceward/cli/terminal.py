@@ -27,6 +27,7 @@ _COLOURS = {
 }
 _STYLE_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
 _UNLIMITED_COLUMNS = 10_000
+_LEAST_LAST_COLUMNS = 20
 
 
 def status(word: str) -> tuple[str, str]:
@@ -35,7 +36,7 @@ def status(word: str) -> tuple[str, str]:
 
 class Stream:
     def __init__(self, file: TextIO) -> None:
-        self.file = file
+        self._file = file
         self.is_terminal = file.isatty()
         self._styled = (
             self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -57,21 +58,25 @@ class Stream:
         self._send(json.dumps(plain) + "\n")  # ASCII, whatever the encoding and whatever the text holds
 
     def raw(self, text: str) -> None:
-        self.file.flush()
-        self.file.buffer.write(text.encode())
-        self.file.buffer.flush()
+        self._file.flush()
+        self._file.buffer.write(text.encode())
+        self._file.buffer.flush()
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
         """Only the last column gives way to a narrow terminal, so that names can be copied whole."""
         from rich.table import Table
 
+        cells = [[*map(_cell, row)] for row in rows]
         table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headings))
         for heading in headings[:-1]:
             table.add_column(heading, no_wrap=True)
         table.add_column(headings[-1], overflow="fold")
-        for row in rows:
-            table.add_row(*map(_cell, row))
+        for row in cells:
+            table.add_row(*row)
         console = self._console()
+        widths = [max(cell.cell_len for cell in it) for it in zip(map(_cell, headings), *cells, strict=True)]
+        least = sum(width + 2 for width in widths[:-1]) + _LEAST_LAST_COLUMNS
+        console.size = max(console.width, least), console.height
         with console.capture() as captured:
             console.print(table)
         self._send("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
@@ -91,7 +96,7 @@ class Stream:
     def _console(self) -> "Console":
         from rich.console import Console
 
-        return Console(file=self.file, width=None if self.is_terminal else _UNLIMITED_COLUMNS)
+        return Console(file=self._file, width=None if self.is_terminal else _UNLIMITED_COLUMNS)
 
     def _paint(self, part: Part, clean: Callable[[str], str]) -> str:
         text, style = (part, "") if isinstance(part, str) else part
@@ -102,9 +107,9 @@ class Stream:
         return click.style(clean(text), fg=style)
 
     def _send(self, text: str) -> None:
-        encoding = self.file.encoding
+        encoding = self._file.encoding
         click.echo(
-            text.encode(encoding, "backslashreplace").decode(encoding), self.file, nl=False, color=True
+            text.encode(encoding, "backslashreplace").decode(encoding), self._file, nl=False, color=True
         )
 
 
