@@ -70,7 +70,7 @@ def test_a_report_overwrites_no_other_file(onceward, folder):
     onceward("send", "hi", "-s", "s")
     onceward("report", "app.py").refused(1, "not a report")
     onceward("report", "onceward.db").refused(1, "not a report")
-    assert onceward("report", "-o", "r.html").code == 0
+    assert onceward("report", "r.html").code == 0
 
 
 def chromium(page, folder):

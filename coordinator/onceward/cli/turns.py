@@ -19,7 +19,7 @@ from onceward.cli.terminal import status
 from onceward.cli.text import count, one_line
 from onceward.runtime.content import MAX_PROMPT_CHARS, checked_text
 
-NEW_SESSION = "The session, made if it is new. By default, a new one."
+_NEW_SESSION = "The session, made if it is new. By default, a new one."
 image_option = click.option("--image", "images", metavar="FILE", multiple=True, help="Attach a picture.")
 id_option = click.option("--id", "input_id", metavar="ID", help="Makes the command safe to repeat.")
 _continue_option = click.option("--continue", "-c", "latest", is_flag=True, help="Use the latest session.")
@@ -37,7 +37,7 @@ async def _session(cli: Invocation, coordinator: Coordinator, latest: bool) -> S
     return coordinator.session(f"s-{os.urandom(5).hex()}" if cli.named is None else cli.named)
 
 
-@command(session=NEW_SESSION)
+@command(session=_NEW_SESSION)
 @click.argument("spec", metavar="[APP]", required=False)
 @click.argument("prompt", metavar="PROMPT", required=False)
 @_continue_option
@@ -71,7 +71,7 @@ def _runner(
     return partial(session.run, text, id=os.urandom(8).hex() if input_id is None else input_id, images=images)
 
 
-@command(session=NEW_SESSION)
+@command(session=_NEW_SESSION)
 @app_argument
 @_continue_option
 @app_options

@@ -9,16 +9,16 @@ from onceward.cli.invocation import Invocation, command
 
 
 @command()
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path), required=False)
-@click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="The same as FILE.")
-async def report(cli: Invocation, file: Path | None, output: Path | None) -> None:
+@click.argument(
+    "path", metavar="[FILE]", type=click.Path(dir_okay=False, path_type=Path), default="onceward-report.html"
+)
+async def report(cli: Invocation, path: Path) -> None:
     """Write a session's timeline as one HTML page.
 
     FILE is onceward-report.html by default. Only an earlier report is ever overwritten.
     """
     from onceward.cli.report import page, timeline
 
-    path = file or output or Path("onceward-report.html")
     if path.exists() and path.stat().st_size:
         with path.open("rb") as old:
             if old.read(len(page.START)) != page.START.encode():
