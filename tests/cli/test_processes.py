@@ -168,6 +168,15 @@ def test_a_terminal_is_asked_and_shown_the_whole_arguments(spawn, effects):
 
 
 @posix
+def test_what_was_typed_before_a_call_was_shown_does_not_approve_it(spawn, effects):
+    terminal = Terminal(spawn, "run", "app.py", 'pay {"to": "ann"};;pay {"to": "bob"}')
+    terminal.answer("Run it?", "y\ny\n")
+    terminal.answer("Run it?", "n\n")
+    terminal.child.wait()
+    assert effects() == ["ann"]
+
+
+@posix
 def test_chat_outlives_a_stop_and_a_decline(spawn, effects):
     terminal = Terminal(spawn, "chat", "app.py")
     terminal.answer("> ", 'pay {"to": "ann"}\n')

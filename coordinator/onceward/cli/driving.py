@@ -98,7 +98,20 @@ async def _ask_about(cli: Invocation, session: Session, approvals: list[Approval
     return True
 
 
+def _drop_typed_ahead() -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+
 def _choose(cli: Invocation, approval: Approval) -> tuple[str, str]:
+    _drop_typed_ahead()  # a stray "y" must not approve a call that nobody has seen
     cli.err.line((advice.request(approval), "yellow"))
     cli.err.block(advice.whole_arguments(approval), "  │ ")
     choice = ""
