@@ -127,7 +127,7 @@ class Engine:
                     self._alive.clear()
                     await self._roused.wait()
                 # Waking is all that an idle follower costs, and it has no deadline to keep.
-                await anyio.sleep(self.host.tick_seconds * (1 if self._active else 1.6))
+                await anyio.sleep(self.host.tick_seconds * (1 if self._active else 2))
                 news: dict[str | None, int] = {}
                 with suppress(LogError):  # whoever needs the log will meet the fault, and report it
                     news = await self.storage.news()
