@@ -97,7 +97,7 @@ def test_a_second_process_approves(db):
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.anyio
-async def test_an_idle_coordinator_writes_nothing_and_sleeps_unless_followed(db, monkeypatch):
+async def test_an_idle_coordinator_writes_nothing_and_sleeps(db, monkeypatch):
     ticks, news = [], Storage.news
     monkeypatch.setattr(Storage, "news", lambda storage: ticks.append(1) or news(storage))
     monkeypatch.setattr(Host, "tick_seconds", 0.001)
@@ -113,6 +113,23 @@ async def test_an_idle_coordinator_writes_nothing_and_sleeps_unless_followed(db,
             await feed.aclose()
             await trio.testing.wait_all_tasks_blocked(0.02)  # never returns while anything wakes on each tick
             assert outside.execute("PRAGMA data_version").fetchall() == version
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.anyio
+async def test_a_follower_leaves_the_loop_asleep_until_another_coordinator_writes(db, monkeypatch):
+    monkeypatch.setattr(Host, "tick_seconds", 0.001)
+    async with Coordinator(db) as watcher, Coordinator(db) as other:
+        feed = watcher.events()
+        for text in ("one", "two"):
+            await trio.testing.wait_all_tasks_blocked(0.02)
+            await other.session("s").send(text)
+            while (record := await anext(feed)).type != "Input.Admitted":
+                pass
+            assert record.event.text == text
+    for thread in threading.enumerate():
+        if thread.name == "onceward-lookout":
+            await trio.to_thread.run_sync(thread.join)  # never returns if it outlives its coordinator
 
 
 def test_a_coordinator_opened_on_a_thread_that_has_ended_still_works(db):

@@ -88,6 +88,9 @@ class InlineHost(Host):
         await anyio.lowlevel.checkpoint()
         return function()
 
+    async def until(self, holds, seconds):
+        await anyio.sleep(seconds)
+
     def on_loop(self, function):
         function()
 

@@ -126,8 +126,10 @@ class Engine:
                     self._roused = anyio.Event()
                     self._alive.clear()
                     await self._roused.wait()
-                # Waking is all that an idle follower costs, and it has no deadline to keep.
-                await anyio.sleep(self.host.tick_seconds * (1 if self._active else 2))
+                if self._active:
+                    await anyio.sleep(self.host.tick_seconds)
+                else:  # waking is all that an idle follower costs, and it has no deadline to keep
+                    await self.workers.until(self._has_cause_to_wake, self.host.tick_seconds * 1.6)
                 news: dict[str | None, int] = {}
                 with suppress(LogError):  # whoever needs the log will meet the fault, and report it
                     news = await self.storage.news()
@@ -140,6 +142,9 @@ class Engine:
                         self.feeds.wake_all()
                     else:
                         self.feeds.wake(session)
+
+    def _has_cause_to_wake(self) -> bool:
+        return bool(self._active) or not self.feeds.readers or self.storage.may_have_news()
 
     async def close(self, grace_seconds: float) -> None:
         """Hand off: start nothing new, let running tools finish for a while, and leave the rest as it is."""

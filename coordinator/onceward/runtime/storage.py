@@ -11,7 +11,7 @@ from anyio.lowlevel import checkpoint
 
 from onceward.runtime.errors import CoordinatorClosed
 from onceward.runtime.host import Host, Workers
-from onceward_eventlog.errors import DatabaseBusy
+from onceward_eventlog.errors import DatabaseBusy, LogError
 from onceward_eventlog.reader import Reader
 from onceward_eventlog.writer import Append, Refused, Stored, Writer
 
@@ -102,12 +102,13 @@ class Storage:
             self._lookout = stack.enter_context(closing(Reader(path, busy_seconds=0)))
             self._seen = self._reader.position()  # every change up to here is ours, or reported
             self._connections = stack.pop_all()
+        self._looking = threading.Lock()
         self.position = self._seen  # of our latest append
         self._appends: _Lane[Append, Stored | Refused] = _Lane("commit", workers, writer.append)
         self._reads: _Lane[_Read, Any] = _Lane("read", workers, self._read_all)
 
     def close(self) -> None:
-        with self._appends.lock, self._reads.lock:
+        with self._appends.lock, self._reads.lock, self._looking:
             self._appends.closed = self._reads.closed = True
             self._connections.close()
 
@@ -145,12 +146,17 @@ class Storage:
 
         return await self._workers.run("upkeep", run)
 
+    def may_have_news(self) -> bool:
+        """From any thread. It takes microseconds, as it reads pages that were just written."""
+        try:
+            with self._looking:
+                return self._lookout.position() > self._seen
+        except LogError as error:
+            return not isinstance(error, DatabaseBusy)
+
     async def news(self) -> dict[str | None, int]:
         """The latest `seq` of each session that others may have written since the last look."""
-        try:
-            if self._lookout.position() <= self._seen:  # microseconds, from pages that were just written
-                return {}
-        except DatabaseBusy:
+        if not self.may_have_news():
             return {}
         position, sessions = await self.read(Reader.changed, self._seen)
         self._seen = max(self._seen, position)

@@ -97,6 +97,21 @@ class Threads:
                 if time.process_time() - used > _PATIENCE_SECONDS / 2:  # somebody had a use for it
                     interval = _STAND_BACK_SECONDS
 
+    async def until(self, holds: Callable[[], bool], seconds: float) -> None:
+        """Ask `holds` at that interval, from a thread, which wakes at half the cost of an event loop."""
+        met, over = anyio.Event(), threading.Event()
+
+        def poll() -> None:
+            while not over.wait(seconds):
+                if holds():
+                    return self.on_loop(met.set)
+
+        threading.Thread(target=poll, name="onceward-lookout", daemon=True).start()
+        try:
+            await met.wait()
+        finally:
+            over.set()
+
     def on_loop(self, function: Callable[[], object]) -> None:
         """Call `function` on the event loop, from any thread. After the loop has ended, do nothing."""
         if threading.get_ident() == self._loop_thread:

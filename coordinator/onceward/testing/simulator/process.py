@@ -166,6 +166,9 @@ class Process(Host):
     def alive(self, owner: str) -> bool:
         return owner == self.me or self.world.seems_alive(owner)
 
+    async def until(self, holds: Callable[[], bool], seconds: float) -> None:
+        await asyncio.sleep(seconds)  # waking with no cause is harmless
+
     def on_loop(self, function: Callable[[], object]) -> None:
         function()
 
