@@ -1,10 +1,11 @@
 """All output. Whatever is written here is first made inert, so no caller can forget to."""
 
+import atexit
 import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 import click
@@ -129,4 +130,10 @@ def reserve_stdout() -> Stream:
     ours = open(os.dup(1), "w", encoding=sys.stdout.encoding)  # noqa: SIM115
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+
+    @atexit.register
+    def close() -> None:
+        with suppress(OSError):  # each write is flushed, so what is left has raised its error already
+            ours.close()
+
     return Stream(ours)
