@@ -55,7 +55,7 @@ class Engine:
 
     def start(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
-        # anyio's own functions look the backend up on every call, which is a twentieth of a step.
+        # anyio's own functions look the backend up on every call, and each job and each decision makes one.
         self.backend = anyio.lowlevel.current_token().backend_class
         self._time = self.backend.current_time()
         self._roused = anyio.Event()
